@@ -1,0 +1,3 @@
+from kvgrove.cli import main
+
+main()

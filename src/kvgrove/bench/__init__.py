@@ -1,0 +1,1 @@
+"""Benchmarks, and the workloads, timers and reports that they share."""

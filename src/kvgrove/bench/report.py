@@ -1,0 +1,74 @@
+"""Results as files: JSON, CSV and plots, each written whole or not at all."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Row = Mapping[str, Any]
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_output(path: Path | None) -> None:
+    """Refuse a path that cannot be written, before time is spent on what would go there."""
+    if path is None:
+        return
+    if path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not os.access(path.parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: the folder {path.parent} is read-only")
+
+
+def check_plot_output(path: Path | None) -> None:
+    """As `check_output`, for a plot."""
+    if path is None:
+        return
+    if find_spec("matplotlib") is None:
+        raise ValueError('plots need matplotlib: pip install ".[plot]", in a clone of kvgrove')
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ValueError(f"a plot's name must end in {', '.join(_PLOT_SUFFIXES)}, got {path}")
+    check_output(path)
+
+
+def write_json(path: Path, document: object) -> None:
+    _replace(path, (json.dumps(document, indent=2, allow_nan=False) + "\n").encode())
+
+
+def write_csv(path: Path, rows: Sequence[Row]) -> None:
+    """Write rows that have the same keys. A spreadsheet shows their text and never runs it."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, fieldnames=list(rows[0]))
+    writer.writeheader()
+    writer.writerows({key: _defuse(value) for key, value in row.items()} for row in rows)
+    _replace(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+def write_plot(path: Path, figure: "Figure") -> None:
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:].lower(), dpi=150, bbox_inches="tight")
+    _replace(path, image.getvalue())
+
+
+def _defuse(value: object) -> object:
+    if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")):
+        return "'" + value
+    return value
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

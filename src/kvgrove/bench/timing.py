@@ -1,0 +1,102 @@
+"""Timers, and the hardware ceilings that results are held against. Times are in microseconds."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import metadata
+
+import torch
+
+Call = Callable[[], object]
+
+_REPEATS = 11
+_CALLS_PER_GRAPH = 16
+_MAX_COPIES = 64
+
+
+def cold_copies(device: torch.device, working_set_bytes: int) -> int:
+    """How many copies of its data a call must rotate over to find none of it in the L2 cache."""
+    if device.type != "cuda":
+        return 1
+    l2_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
+    return min(-(-4 * l2_bytes // max(working_set_bytes, 1)), _MAX_COPIES)
+
+
+def device_time(device: torch.device, calls: Sequence[Call]) -> float:
+    """The median time of one call, rotating over `calls`.
+
+    On a GPU the calls replay as a CUDA graph, which leaves the host's launch cost out.
+    """
+    if device.type != "cuda":
+        return wall_time(device, calls[0], calls_per_repeat=1, repeats=3)
+    rounds = -(-_CALLS_PER_GRAPH // len(calls))
+    with torch.cuda.device(device):
+        for call in calls:
+            call()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for call in list(calls) * rounds:
+                call()
+        # The first replay keeps the GPU busy while the timed ones are queued behind it.
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
+        for mark in marks:
+            graph.replay()
+            mark.record()
+        torch.cuda.synchronize()
+    replay_ms: list[float] = list(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
+    return 1e3 * statistics.median(replay_ms) / (rounds * len(calls))
+
+
+def wall_time(
+    device: torch.device, call: Call, calls_per_repeat: int = 20, repeats: int = _REPEATS
+) -> float:
+    """The median time of one eager call by the host's clock, until the device has finished it."""
+    samples = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        for _ in range(calls_per_repeat):
+            call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        samples.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(samples[1:]) / calls_per_repeat
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """What PyTorch's own sum, copy and matrix product reach on a device, per microsecond."""
+
+    read_bytes: float
+    copy_bytes: float  # bytes read plus bytes written
+    flops: float
+
+
+@cache
+def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    """Measure `device`, once. `dtype` is that of the matrix product."""
+    on_gpu = device.type == "cuda"
+    source = torch.rand(2**28 if on_gpu else 2**25, device=device)
+    target = torch.empty_like(source)
+    side = 4096 if on_gpu else 512
+    matrix = torch.randn(side, side, device=device, dtype=dtype if on_gpu else torch.float32)
+    return Ceilings(
+        read_bytes=source.nbytes / device_time(device, [source.sum]),
+        copy_bytes=2 * source.nbytes / wall_time(device, partial(target.copy_, source), 8, 3),
+        flops=2 * side**3 / device_time(device, [partial(torch.mm, matrix, matrix)]),
+    )
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    """The hardware and library versions that a result belongs to."""
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        hardware = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    description = {"hardware": hardware}
+    for package in ("torch", "triton", "flashinfer-python"):
+        for found in metadata.distributions(name=package):
+            description.setdefault(package, found.version)
+    return description

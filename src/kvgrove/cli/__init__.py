@@ -1,0 +1,26 @@
+"""The `kvgrove` command. Commands import torch only once they run, so that `--help` is instant."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from kvgrove.cli.terminal import say
+
+app = typer.Typer(
+    help="A paged KV cache, and attention that reads shared prefixes once.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+bench = typer.Typer(help="Time kvgrove beside its peers.", no_args_is_help=True)
+app.add_typer(bench, name="bench")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command. Bad input ends in one line that names the cause, not in a traceback."""
+    try:
+        app(args=argv, prog_name="kvgrove")
+    except (ValueError, OSError) as error:
+        say(f"error: {error}", stderr=True)
+        sys.exit(1)

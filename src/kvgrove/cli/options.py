@@ -1,0 +1,32 @@
+"""Options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    import torch
+
+
+class DType(StrEnum):
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+DeviceName = Annotated[
+    str | None, typer.Option("--device", help="cpu, cuda or cuda:N. Default: the GPU, if any.")
+]
+JsonPath = Annotated[Path | None, typer.Option("--json", help="Write the results as JSON.")]
+CsvPath = Annotated[Path | None, typer.Option("--csv", help="Write the results as CSV.")]
+PlotPath = Annotated[Path | None, typer.Option("--plot", help="Draw a .png, .svg or .pdf.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of the random data.")]
+
+
+def torch_dtype(dtype: DType) -> "torch.dtype":
+    import torch
+
+    found: torch.dtype = getattr(torch, dtype.value)
+    return found

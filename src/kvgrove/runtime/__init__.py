@@ -1,0 +1,1 @@
+"""What every op needs: argument checks, the choice of backend, and kernel launch."""

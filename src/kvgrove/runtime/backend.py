@@ -1,0 +1,52 @@
+"""The choice between an op's Triton kernel and its PyTorch twin."""
+
+import os
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+
+def uses_triton(device: torch.device) -> bool:
+    """Whether ops on `device` run Triton kernels: on CUDA, unless KVGROVE_BACKEND overrides it."""
+    choice = os.environ.get("KVGROVE_BACKEND") or "auto"
+    if choice == "auto":
+        return device.type == "cuda" and _has_triton()
+    if choice == "torch":
+        return False
+    if choice != "triton":
+        raise ValueError(f"KVGROVE_BACKEND must be 'auto', 'torch' or 'triton', got {choice!r}")
+    if not _has_triton():
+        raise ValueError("KVGROVE_BACKEND=triton needs Triton: pip install triton")
+    if device.type != "cuda" and not interpreting():
+        raise ValueError(
+            f"KVGROVE_BACKEND=triton needs CUDA tensors or TRITON_INTERPRET=1, got {device} tensors"
+        )
+    return True
+
+
+def interpreting() -> bool:
+    """Whether kernels run in Triton's interpreter. Triton reads this when it is first imported."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    """The device meant by `device`, as tensors report it. None means the GPU if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        found = torch.device(device)
+    except (RuntimeError, TypeError):
+        found = None
+    if found is None or found.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    if found.type == "cpu":
+        return torch.device("cpu")
+    if (found.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device {found} was asked for, but PyTorch sees {count} CUDA devices")
+    return found if found.index is not None else torch.device("cuda", torch.cuda.current_device())

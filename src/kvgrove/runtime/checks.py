@@ -1,0 +1,72 @@
+"""Argument checks. Each error names the argument, what was expected and what came."""
+
+import math
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def check_tensor(
+    name: str,
+    value: Any,
+    shape: Sequence[int | str],
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """Require a tensor. In `shape`, a number must match and a string names an axis of any size."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        expected = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must have dtype {expected}, got {value.dtype}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on device {device}, got {value.device}")
+    if not _fits(value.shape, shape):
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape [{expected}], got {list(value.shape)}")
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
+    if len(sizes) != len(shape):
+        return False
+    for size, wanted in zip(sizes, shape, strict=True):  # a plain loop: this runs for every layer
+        if size != wanted and type(wanted) is not str:
+            return False
+    return True
+
+
+def check_writable(name: str, tensor: torch.Tensor) -> None:
+    """Refuse to write to an expanded view, whose elements share memory."""
+    if tensor.is_contiguous():
+        return
+    if any(
+        step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ):
+        raise ValueError(
+            f"{name} is written to, so its elements must not overlap; got strides {tensor.stride()}"
+        )
+
+
+def check_int(name: str, value: Any, low: int, high: int | None = None) -> int:
+    """Return `value` as an int, which must lie between `low` and `high`, both included."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    number = operator.index(value)
+    if number < low or (high is not None and number > high):
+        bounds = f"at least {low:,}" if high is None else f"between {low:,} and {high:,}"
+        raise ValueError(f"{name} must be {bounds}, got {number:,}")
+    return number
+
+
+def check_float(name: str, value: Any) -> float:
+    """Return `value` as a finite float."""
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    number = float(value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {number}")
+    return number

@@ -1,0 +1,64 @@
+"""Kernel launch at a fraction of Triton's own dispatch cost."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from triton.runtime import JITFunction, driver
+
+_MAX_REMEMBERED = 1024
+
+
+class Launcher:
+    """Launches one Triton kernel, going straight to the binary for calls like one seen before.
+
+    Triton works out which binary a call needs from every argument, every time, and that takes
+    longer than a small kernel runs. The kernel's parameters must come in three groups:
+
+    - `tensors`, each a tensor or None. The binary depends on their dtype and alignment.
+    - `scalars`, which may change with every call. The binary must not depend on them: annotate
+      each with its type, and list the integers under `do_not_specialize`.
+    - `layout`: strides and constexprs. The binary may depend on these in any way.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        self._interpreted = not isinstance(kernel, JITFunction)
+        self._binaries: dict[Hashable, Any] = {}
+
+    def __call__(
+        self,
+        device: torch.device,
+        grid: tuple[int, int, int],
+        tensors: Sequence[torch.Tensor | None],
+        scalars: Sequence[float],
+        layout: tuple[Hashable, ...],
+        **options: int,
+    ) -> None:
+        """Queue the kernel on the current stream of `device`. An empty grid does nothing."""
+        if 0 in grid:
+            return
+        if self._interpreted:
+            self.kernel[grid](*tensors, *scalars, *layout)
+            return
+        index = device.index
+        if index != torch.cuda.current_device():
+            with torch.cuda.device(index):
+                self(device, grid, tensors, scalars, layout, **options)
+            return
+
+        pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        key = (
+            index,
+            layout,
+            *options.items(),
+            *[None if tensor is None else tensor.dtype for tensor in tensors],
+            *[pointer and pointer % 16 for pointer in pointers],
+        )
+        if (binary := self._binaries.get(key)) is not None:
+            stream = driver.active.get_current_stream(index)
+            binary[grid](*pointers, *scalars, *layout, stream=stream)
+            return
+        if len(self._binaries) >= _MAX_REMEMBERED:
+            self._binaries.clear()
+        self._binaries[key] = self.kernel[grid](*tensors, *scalars, *layout, **options)
