@@ -42,6 +42,7 @@ def compile_instead_of_launching(capability):
     binaries = []
 
     def compile_only(self, device, grid, tensors, scalars, layout, **options):
+        options = launch._DEFAULT_OPTIONS | options
         binaries.append(self.kernel.warmup(*tensors, *scalars, *layout, grid=grid, **options))
 
     driver.set_active(AbsentGpu())

@@ -9,10 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-_HOMES: dict[str, str] = {}
+_HOMES = {
+    "Plan": "kvgrove.attn.plans",
+    "attention": "kvgrove.attn.ops",
+    "merge_states": "kvgrove.attn.ops",
+    "plan": "kvgrove.attn.planner",
+}
 __all__ = list(_HOMES)
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from kvgrove.attn.ops import attention as attention
+    from kvgrove.attn.ops import merge_states as merge_states
+    from kvgrove.attn.planner import plan as plan
+    from kvgrove.attn.plans import Plan as Plan
+else:
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:

@@ -7,6 +7,7 @@ import torch
 from triton.runtime import JITFunction, driver
 
 _MAX_REMEMBERED = 1024
+_DEFAULT_OPTIONS: dict[str, int] = {"enable_fp_fusion": True}  # off by default from Triton 3.10
 
 
 class Launcher:
@@ -61,4 +62,5 @@ class Launcher:
             return
         if len(self._binaries) >= _MAX_REMEMBERED:
             self._binaries.clear()
+        options = _DEFAULT_OPTIONS | options
         self._binaries[key] = self.kernel[grid](*tensors, *scalars, *layout, **options)

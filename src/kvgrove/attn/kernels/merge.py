@@ -1,0 +1,104 @@
+"""Kernels that combine attention over separate sets of keys into attention over them all."""
+
+import triton
+import triton.language as tl
+
+from kvgrove.attn import schedule
+from kvgrove.attn.kernels.common import LN_2, LOWEST, await_inputs, normalize, round_to, vectors
+
+MERGE_ROW = tl.constexpr(schedule.MERGE_ROW)
+MERGE_FIRST = tl.constexpr(schedule.MERGE_FIRST)
+MERGE_COUNT = tl.constexpr(schedule.MERGE_COUNT)
+MERGE_WIDTH = tl.constexpr(schedule.MERGE_WIDTH)
+
+
+@triton.jit(do_not_specialize=["merges_at", "sources_at"])
+def merge_slots(
+    partial_ptr: tl.tensor,  # [slots, slot_width] float32: every head's output, then their LSEs
+    out_ptr: tl.tensor,  # [rows, q_heads, head_dim]
+    lse_ptr: tl.tensor,  # [rows, q_heads] float32, or None
+    plan_ptr: tl.tensor,  # int32: at the two offsets, the merges and their slots
+    merges_at: tl.int32,
+    sources_at: tl.int32,
+    out_strides: tl.tuple,
+    C: tl.constexpr,  # a launch.Constants
+    HEADS: tl.constexpr,  # that one program merges
+    UNROLL: tl.constexpr,  # slots loaded at once
+) -> None:
+    """One program finishes a few heads of one row, from its slots in the order of the plan."""
+    merge = plan_ptr + merges_at + tl.program_id(0) * MERGE_WIDTH
+    row, count = tl.load(merge + MERGE_ROW), tl.load(merge + MERGE_COUNT)
+    sources = plan_ptr + sources_at + tl.load(merge + MERGE_FIRST)
+
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    used = head < C.q_heads
+    head_at, head_mask = vectors(partial_ptr, row, head, used, C, 0, C.head_dim, 1)
+    peak = tl.full([HEADS], LOWEST, tl.float32)
+    total = tl.full([HEADS], 0.0, tl.float32)
+    acc = tl.full([HEADS, C.padded_dim], 0.0, tl.float32)
+    lse_at = partial_ptr + C.q_heads * C.head_dim + head
+    for done in range(0, tl.maximum(count, 1), UNROLL):
+        # The inner loops are unrolled, so that all their loads are in flight together.
+        slots = ()
+        for part in tl.static_range(UNROLL):
+            slots += (tl.load(sources + done + part, mask=done + part < count, other=-1),)
+        await_inputs(C.overlap)
+        lses, outs, new_peak = (), (), peak
+        for part in tl.static_range(UNROLL):
+            at, listed = slots[part].to(tl.int64) * C.slot_width, slots[part] >= 0
+            lses += (tl.load(lse_at + at, mask=listed & used, other=-float("inf")),)  # [heads]
+            outs += (tl.load(head_at + at, mask=listed & head_mask, other=0.0),)  # [heads, dim]
+            new_peak = tl.maximum(new_peak, lses[part])
+        decay = tl.exp2(peak - new_peak)
+        peak, total, acc = new_peak, total * decay, acc * decay[:, None]
+        for part in tl.static_range(UNROLL):
+            weight = tl.exp2(lses[part] - peak)
+            total, acc = total + weight, acc + weight[:, None] * outs[part]
+
+    out, lse = normalize(acc, peak, total)
+    out_at, out_mask = vectors(out_ptr, row, head, used, C, *out_strides)
+    tl.store(out_at, round_to(out, out_ptr.dtype.element_ty), mask=out_mask)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + row.to(tl.int64) * C.q_heads + head, lse * LN_2, mask=used)
+
+
+@triton.jit(
+    do_not_specialize=["count", "a_row_stride", "a_head_stride", "b_row_stride", "b_head_stride"]
+)
+def merge_pairs(
+    out_a_ptr: tl.tensor,  # [rows, heads, head_dim]
+    lse_a_ptr: tl.tensor,  # [rows, heads] float32, natural log
+    out_b_ptr: tl.tensor,
+    lse_b_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # like out_a, and dense
+    lse_ptr: tl.tensor,  # like lse_a, and dense
+    count: tl.int64,  # rows x heads
+    a_row_stride: tl.int64,  # of the LSEs
+    a_head_stride: tl.int64,
+    b_row_stride: tl.int64,
+    b_head_stride: tl.int64,
+    a_strides: tl.tuple,  # of the outputs
+    b_strides: tl.tuple,
+    C: tl.constexpr,  # a launch.PairConstants
+) -> None:
+    """One program merges a few (row, head) vectors of two results."""
+    index = tl.program_id(0).to(tl.int64) * C.vectors + tl.arange(0, C.vectors)
+    row, head, used = index // C.heads, index % C.heads, index < count
+    lse_a = tl.load(lse_a_ptr + row * a_row_stride + head * a_head_stride, mask=used, other=0.0)
+    lse_b = tl.load(lse_b_ptr + row * b_row_stride + head * b_head_stride, mask=used, other=0.0)
+
+    # An infinite LSE marks an empty result, whose output is not even read.
+    has_a, has_b = tl.abs(lse_a) != float("inf"), tl.abs(lse_b) != float("inf")
+    lse_a, lse_b = tl.where(has_a, lse_a, -float("inf")), tl.where(has_b, lse_b, -float("inf"))
+    a_at, a_mask = vectors(out_a_ptr, row, head, used & has_a, C, *a_strides)
+    b_at, b_mask = vectors(out_b_ptr, row, head, used & has_b, C, *b_strides)
+    out_a = tl.load(a_at, mask=a_mask, other=0.0).to(tl.float32)  # [vectors, dim]
+    out_b = tl.load(b_at, mask=b_mask, other=0.0).to(tl.float32)
+
+    peak = tl.maximum(tl.maximum(lse_a, lse_b), LOWEST)
+    weight_a, weight_b = tl.exp(lse_a - peak), tl.exp(lse_b - peak)
+    acc = weight_a[:, None] * out_a + weight_b[:, None] * out_b
+    out, log2_total = normalize(acc, 0.0, weight_a + weight_b)
+    out_at, out_mask = vectors(out_ptr, row, head, used, C, C.heads * C.head_dim, C.head_dim, 1)
+    tl.store(out_at, round_to(out, out_ptr.dtype.element_ty), mask=out_mask)
+    tl.store(lse_ptr + index, peak + log2_total * LN_2, mask=used)

@@ -1,0 +1,22 @@
+"""Compiles the planner's loops, which run once a step on the critical path of a server."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.signedinteger[Any]]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def native(function: F) -> F:
+    """Compile `function` with Numba on first use, and keep the result on disk if possible.
+
+    Numba notices edits to the function's own file only, so it must not call into other files.
+    """
+    try:
+        return cast(F, numba.njit(function, cache=True, error_model="numpy"))
+    except RuntimeError:  # no writable folder for the cache
+        return cast(F, numba.njit(function, error_model="numpy"))

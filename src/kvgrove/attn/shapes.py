@@ -1,0 +1,89 @@
+"""The shape of a model's attention, of a GPU, and of the tiles that suit the two."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from kvgrove.attn.tiles import MAX_TILE_ROWS
+
+
+class Geometry(NamedTuple):
+    """What every layer that uses a plan has in common."""
+
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    @property
+    def padded_dim(self) -> int:
+        """`head_dim` as the kernels hold it: a power of two, and wide enough to multiply."""
+        return max(1 << (self.head_dim - 1).bit_length(), 32)
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # for each of them
+    capability: int
+
+
+H100 = Gpu(multiprocessors=132, shared_bytes=228 * 1024, capability=90)
+
+
+@cache
+def describe_gpu(device: torch.device) -> Gpu:
+    """The interpreter, on the CPU, gets the plans of an H100, so that tests run those."""
+    if device.type != "cuda":
+        return H100
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(
+        found.multi_processor_count,
+        found.shared_memory_per_multiprocessor,
+        10 * found.major + found.minor,
+    )
+
+
+class TileShape(NamedTuple):
+    """One program's matrix, and how it is compiled for 16-bit values."""
+
+    lanes: int  # query vectors: rows x heads in a group
+    step_tokens: int
+    stages: int = 3  # of the pipeline that loads K and V
+    resident: int = 1  # programs that a multiprocessor runs at once
+    warps: int = 4
+
+    def programs_per_group(self, geometry: Geometry) -> int:
+        """More than one where a single row's group of heads overflows the lanes."""
+        return -(-geometry.group // self.lanes)
+
+    def programs_per_item(self, geometry: Geometry) -> int:
+        return geometry.kv_heads * self.programs_per_group(geometry)
+
+    def lanes_per_row(self, geometry: Geometry) -> int:
+        return -(-geometry.group // self.programs_per_group(geometry))
+
+    def max_rows(self, geometry: Geometry) -> int:
+        return min(self.lanes // self.lanes_per_row(geometry), MAX_TILE_ROWS)
+
+
+TWIN_SHAPE = TileShape(lanes=1024, step_tokens=16)
+
+
+@cache
+def tile_shapes(padded_dim: int, gpu: Gpu) -> tuple[TileShape, TileShape]:
+    """A wide shape, which is Hopper's smallest matrix instruction, and a narrow one."""
+    step_tokens = min(8192 // padded_dim, 64)
+
+    def fit(lanes: int, most_resident: int) -> TileShape:
+        # An asynchronous matrix product holds on to its stage of K and V for one more turn.
+        buffers = 3 if lanes == 64 and gpu.capability in range(90, 120) else 2
+        shared_bytes = 2 * (lanes + 2 * buffers * step_tokens) * padded_dim + 2048
+        resident = min(max(gpu.shared_bytes // shared_bytes, 1), most_resident)
+        return TileShape(lanes, step_tokens, stages=3, resident=resident)
+
+    return fit(64, most_resident=3 if padded_dim <= 64 else 2), fit(16, most_resident=4)
