@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: run test lint
 
 run: .venv/ready
-	$(BIN)/kvgrove bench attention --rollouts auto
+	$(BIN)/kvgrove bench attention
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4

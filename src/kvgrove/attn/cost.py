@@ -14,7 +14,11 @@ from kvgrove.attn.shapes import TWIN_SHAPE, Geometry, Gpu, TileShape, tile_shape
 from kvgrove.attn.tiles import cut_tiles
 
 _BYTES_PER_US = 23_000  # from memory to one multiprocessor, while all of them are reading
-_STEP_US = {16: 0.86, 64: 0.90}  # by lanes: a step of 8,192 keys' elements, with no competition
+_STEP_US = {
+    16: 0.86,
+    32: 0.88,
+    64: 0.90,
+}  # by lanes: a step of 8,192 keys' elements, with no competition
 _SMALL_STEP = 0.64  # of that, for a step of half the size
 _CROWDING = 0.42  # more, for each other program on the multiprocessor
 _OVERLAP = 2.4  # the norm that blends reading and computing: 1 is their sum, infinity the larger

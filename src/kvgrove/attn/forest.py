@@ -1,5 +1,6 @@
 """The prefix forest of a batch, found from its block table alone."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,35 @@ def find_forest(table: Ints, lengths: Ints, block_size: int) -> Forest:
             f"got {table[row, column]}"
         )
     return Forest(rows, lengths, shared, high, attended, distinct)
+
+
+@dataclass(eq=False)
+class Node:
+    """Tokens start:stop of the sorted rows first_row:last_row, which no other row has."""
+
+    first_row: int
+    last_row: int
+    start: int
+    stop: int
+    children: list["Node"] = field(default_factory=list)
+
+
+def grow_nodes(lengths: Ints, shared: Ints) -> list[Node]:
+    """A forest's roots as explicit trees, for showing to people. Planning has no need of them."""
+    ground = Node(0, 0, 0, 0)
+    path = [ground]
+    for row, (length, common) in enumerate(zip(lengths.tolist(), shared.tolist(), strict=True)):
+        while len(path) > 1 and path[-1].start >= common:
+            path.pop().last_row = row
+        if (fork := path[-1]).stop > common:
+            fork.children = [Node(fork.first_row, row, common, fork.stop, fork.children)]
+            fork.stop = common
+        if length > common:
+            path.append(Node(row, row, common, length))
+            fork.children.append(path[-1])
+    for node in path:
+        node.last_row = len(lengths)
+    return ground.children
 
 
 @native
@@ -93,9 +123,9 @@ def _compare(
         if differences:
             break
         column += np.uint32(16)
-    for differing in range(column, end):
+    for differing in range(np.int64(column), np.int64(end)):
         if table[a, differing] != table[b, differing]:
-            return np.int64(differing) * block_size, table[a, differing] < table[b, differing]
+            return differing * block_size, table[a, differing] < table[b, differing]
     return shorter, lengths[a] <= lengths[b]
 
 

@@ -47,8 +47,8 @@ def plan(
     Both may be tensors, arrays or lists of any integer type. Tensors on a GPU are copied to the
     host, which waits for the GPU. The plan is uploaded on the current stream, without waiting.
     """
-    geometry = _check_geometry(num_q_heads, num_kv_heads, head_dim, block_size)
-    table, lengths = _check_batch(block_table, seq_lens, geometry.block_size)
+    geometry = check_geometry(num_q_heads, num_kv_heads, head_dim, block_size)
+    table, lengths = check_batch(block_table, seq_lens, geometry.block_size)
     if device is None and isinstance(block_table, torch.Tensor) and block_table.is_cuda:
         device = block_table.device
     target = resolve_device(device)
@@ -65,7 +65,7 @@ def plan(
     return build_plan(table, forest, division, geometry, devices)
 
 
-def _check_geometry(q_heads: int, kv_heads: int, head_dim: int, block_size: int) -> Geometry:
+def check_geometry(q_heads: int, kv_heads: int, head_dim: int, block_size: int) -> Geometry:
     geometry = Geometry(
         check_int("num_q_heads", q_heads, 1, MAX_HEADS),
         check_int("num_kv_heads", kv_heads, 1, MAX_HEADS),
@@ -79,7 +79,7 @@ def _check_geometry(q_heads: int, kv_heads: int, head_dim: int, block_size: int)
     return geometry
 
 
-def _check_batch(block_table: Indices, seq_lens: Indices, block_size: int) -> tuple[Ints, Ints]:
+def check_batch(block_table: Indices, seq_lens: Indices, block_size: int) -> tuple[Ints, Ints]:
     """The table as dense int32 or int64, and the lengths as int64, which the table can hold."""
     given = _to_array("seq_lens", seq_lens, ("rows",))
     widths: Ints | int

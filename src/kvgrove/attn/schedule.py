@@ -98,7 +98,8 @@ def write_merges(merges: Ints, sources: Ints, items: Ints, rows: Ints) -> tuple[
             counts[item[ITEM_TILE_ROW] + row] += 1 if item[ITEM_SLOT] >= 0 else -1
     cursors = np.empty(len(rows), np.int64)
     merged = listed = deepest = 0
-    for row, count in enumerate(counts):
+    for row in range(len(rows)):
+        count = counts[row]
         if count >= 0:
             merge = merges[merged]
             merge[MERGE_ROW], merge[MERGE_FIRST], merge[MERGE_COUNT] = rows[row], listed, count

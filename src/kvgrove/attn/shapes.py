@@ -76,14 +76,20 @@ TWIN_SHAPE = TileShape(lanes=1024, step_tokens=16)
 
 @cache
 def tile_shapes(padded_dim: int, gpu: Gpu) -> tuple[TileShape, TileShape]:
-    """A wide shape, which is Hopper's smallest matrix instruction, and a narrow one."""
-    step_tokens = min(8192 // padded_dim, 64)
+    """A wide shape, which is Hopper's smallest matrix instruction, and a narrow one.
+
+    GPUs with less shared memory take shorter steps. Any shape must also fit it in float32.
+    """
+    roomy = gpu.shared_bytes >= H100.shared_bytes
+    step_tokens = min((8192 if roomy else 4096) // padded_dim, 64)
 
     def fit(lanes: int, most_resident: int) -> TileShape:
-        # An asynchronous matrix product holds on to its stage of K and V for one more turn.
-        buffers = 3 if lanes == 64 and gpu.capability in range(90, 120) else 2
-        shared_bytes = 2 * (lanes + 2 * buffers * step_tokens) * padded_dim + 2048
-        resident = min(max(gpu.shared_bytes // shared_bytes, 1), most_resident)
+        if lanes == 64 and roomy:  # an asynchronous product holds its stage for one more turn
+            elements = (lanes + 6 * step_tokens) * padded_dim
+        else:  # the weights pass through shared memory
+            elements = (lanes + 4 * step_tokens) * padded_dim + lanes * step_tokens
+        resident = min(max(gpu.shared_bytes // (2 * elements + 1024), 1), most_resident)
         return TileShape(lanes, step_tokens, stages=3, resident=resident)
 
-    return fit(64, most_resident=3 if padded_dim <= 64 else 2), fit(16, most_resident=4)
+    wide_lanes = 64 if 512 * padded_dim <= gpu.shared_bytes else 32
+    return fit(wide_lanes, most_resident=3 if padded_dim <= 64 else 2), fit(16, most_resident=4)

@@ -14,7 +14,7 @@ from kvgrove.attn import schedule, tiles
 from kvgrove.attn.native import Ints
 from kvgrove.attn.plans import Plan
 
-_RUN_TOKENS = 256  # at most, so that a run's keys and scores stay in the processor's cache
+_RUN_ELEMENTS = 2**18  # of keys in one product, so that its operands stay in the processor's cache
 
 
 @torch.no_grad()
@@ -51,7 +51,7 @@ def attend(
         peak[lanes] = new_peak
 
     def by_row(lanes: torch.Tensor) -> torch.Tensor:
-        return lanes.unflatten(1, grouped[::2]).transpose(0, 1).flatten(1, 2)
+        return torch.unflatten(lanes, 1, grouped[::2]).transpose(0, 1).flatten(1, 2)
 
     out[order] = by_row(acc / total.where(total != 0, 1)).to(out.dtype)
     if lse is not None:
@@ -62,6 +62,8 @@ def _runs(plan: Plan, host: Ints) -> Iterator[tuple[int, int, Ints]]:
     """Sorted rows start:stop, and the (block, offset) [2, tokens] of tokens that they all see."""
     block_size, step_tokens = plan._geometry.block_size, plan._shape.step_tokens
     span_tokens = tiles.span_tokens(step_tokens, block_size)
+    step_elements = step_tokens * plan._geometry.kv_heads * plan._geometry.head_dim
+    most_steps = max(_RUN_ELEMENTS // step_elements, 1)
     items = host[: plan._tables.steps_at].reshape(-1, schedule.ITEM_WIDTH)
     all_steps = host[plan._tables.steps_at : plan._tables.rows_at]
     all_steps = all_steps.reshape(-1, tiles.step_width(step_tokens, block_size))
@@ -72,7 +74,7 @@ def _runs(plan: Plan, host: Ints) -> Iterator[tuple[int, int, Ints]]:
         first, last = first + item[schedule.ITEM_TILE_ROW], last + item[schedule.ITEM_TILE_ROW]
         edges = np.flatnonzero((np.diff(first) != 0) | (np.diff(last) != 0)) + 1
         for run in np.split(np.arange(len(steps)), edges):
-            for part in np.array_split(run, -(-len(run) * step_tokens // _RUN_TOKENS)):
+            for part in np.array_split(run, -(-len(run) // most_steps)):
                 step, token = np.nonzero(np.arange(step_tokens) < tokens[part, None])
                 step = part[step]
                 blocks = steps[step, tiles.STEP_BLOCKS + token // span_tokens]

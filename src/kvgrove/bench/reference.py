@@ -44,7 +44,7 @@ def gather_and_sdpa(
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
     """The norm of the error over the norm of `exact`. NaN if `result` has one."""
-    return ((result.double() - exact).norm() / exact.norm().clamp(min=1e-300)).item()
+    return float((result.double() - exact).norm() / exact.norm().clamp(min=1e-300))
 
 
 def _gather_rows(

@@ -73,6 +73,10 @@ class Ceilings:
     copy_bytes: float  # bytes read plus bytes written
     flops: float
 
+    def floor(self, read_bytes: float, flops: float) -> float:
+        """The least time in which so many bytes can be read, and so much arithmetic done."""
+        return max(read_bytes / self.read_bytes, flops / self.flops)
+
 
 @cache
 def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import typer
 
+from kvgrove.cli.attention import bench_attention
+from kvgrove.cli.explain import explain
 from kvgrove.cli.terminal import say
 
 app = typer.Typer(
@@ -15,6 +17,8 @@ app = typer.Typer(
 )
 bench = typer.Typer(help="Time kvgrove beside its peers.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
+app.command("explain")(explain)
+bench.command("attention")(bench_attention)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -174,7 +174,7 @@ def _store(
     stop: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Write the results of rows start:stop: to their slots, or if they are final, for the caller."""
+    """Write the results of rows start:stop: to their slots, or to the output if final."""
     out_ptr, out_strides, lse_ptr, partial_ptr = outputs
     item, _, rows_ptr = work
     row, head, used = _lanes(start, stop, C)

@@ -39,11 +39,12 @@ def merge_slots(
     lse_at = partial_ptr + C.q_heads * C.head_dim + head
     for done in range(0, tl.maximum(count, 1), UNROLL):
         # The inner loops are unrolled, so that all their loads are in flight together.
-        slots = ()
+        slots = ()  # type: tl.tuple
         for part in tl.static_range(UNROLL):
             slots += (tl.load(sources + done + part, mask=done + part < count, other=-1),)
         await_inputs(C.overlap)
-        lses, outs, new_peak = (), (), peak
+        lses, outs = (), ()  # type: tuple[tl.tuple, tl.tuple]
+        new_peak = peak
         for part in tl.static_range(UNROLL):
             at, listed = slots[part].to(tl.int64) * C.slot_width, slots[part] >= 0
             lses += (tl.load(lse_at + at, mask=listed & used, other=-float("inf")),)  # [heads]

@@ -1,0 +1,108 @@
+"""What `plan` and `attention` accept, and what they say about the rest."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import kvgrove as kg
+from tests.attn.problems import make_problem
+
+
+@pytest.fixture
+def problem(device):
+    return make_problem([[0, 1, 2, 3, 4], [0, 1, 2, 3, 5], [6]], [80, 70, 3], device)
+
+
+FORMS = {
+    "list": lambda array, device: array.tolist(),
+    "tuple-of-arrays": lambda array, device: tuple(array),
+    "int8": lambda array, device: array.astype(np.int8),
+    "uint16": lambda array, device: array.astype(np.uint16),
+    "uint64": lambda array, device: array.astype(np.uint64),
+    "big-endian": lambda array, device: array.astype(">i4"),
+    "reversed-memory": lambda array, device: array[::-1].copy()[::-1],
+    "read-only": lambda array, device: np.broadcast_to(array, array.shape),
+    "int16-tensor": lambda array, device: torch.tensor(array, device=device).short(),
+    "int64-tensor": lambda array, device: torch.tensor(array, device=device).long(),
+    "strided-tensor": lambda array, device: torch.tensor(array.repeat(2, -1), device=device)[
+        ..., ::2
+    ],
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_indices_of_any_integer_type_and_stride(problem, device, form):
+    plan = problem.plan(
+        block_table=form(problem.table, device), seq_lens=form(problem.lengths, device)
+    )
+    assert torch.equal(problem.run(plan)[0], problem.run()[0])
+
+
+def test_rows_of_a_list_need_no_padding(problem):
+    problem.check(problem.plan(block_table=[[0, 1, 2, 3, 4], [0, 1, 2, 3, 5], [6]]))
+
+
+def test_a_plan_with_no_device_named_serves_the_tensors_that_come(problem):
+    problem.check(problem.plan(device=None))
+
+
+HUGE = torch.zeros(1, dtype=torch.int32).expand
+BAD_PLANS = [
+    ({"block_table": [[0] * 5, [0, 1, -1, 3, 4], [0]]}, "block_table[1, 2] must be a block id from 0"),
+    ({"block_table": [[0] * 5, [0] * 5, [2**32]]}, "block_table[2, 0] must be a block id from 0"),
+    ({"block_table": [[0] * 5, [0] * 4, [0]]}, "seq_lens[1] is 70, but that row of block_table holds only 64"),
+    ({"seq_lens": [97, 1, 1]}, "seq_lens[0] is 97, but that row of block_table holds only 96"),
+    ({"seq_lens": [1, -1, 1]}, "seq_lens[1] must be between 0 and 16,777,216, got -1"),
+    ({"seq_lens": [1, 1]}, "block_table has 3 rows, but seq_lens has 2"),
+    ({"seq_lens": [[1, 1, 1]]}, "seq_lens must have shape [rows], got [1, 3]"),
+    ({"seq_lens": [1.0, 1.0, 1.0]}, "seq_lens must hold integers, got float64"),
+    ({"seq_lens": None}, "seq_lens must hold integers, got object"),
+    ({"block_table": torch.zeros(3, 6).bfloat16()}, "block_table must hold integers, got torch.bfloat16"),
+    ({"block_table": torch.zeros(3, 6).bool()}, "block_table must hold integers, got bool"),
+    ({"block_table": np.zeros(3, int)}, "block_table must have shape [rows, blocks], got [3]"),
+    ({"block_table": HUGE(2**30, 4), "seq_lens": HUGE(2**30)}, "the limit is 262,144"),
+    ({"block_table": HUGE(1, 2**30), "seq_lens": [2**24 + 1]}, "between 0 and 16,777,216"),
+    ({"num_q_heads": 7}, "num_q_heads must be a multiple of num_kv_heads, got 7 and 2"),
+    ({"num_kv_heads": 0}, "num_kv_heads must be between 1 and 1,024, got 0"),
+    ({"head_dim": 512}, "head_dim must be between 1 and 256, got 512"),
+    ({"block_size": 16.0}, "block_size must be an integer, got 16.0"),
+    ({"device": "tpu"}, "device must be 'cpu', 'cuda' or 'cuda:N', got 'tpu'"),
+    ({"device": "cuda:99"}, "device cuda:99 was asked for"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("change", "message"), BAD_PLANS, ids=[case[1] for case in BAD_PLANS])
+def test_plan_names_what_is_wrong(problem, change, message):
+    with pytest.raises((ValueError, TypeError), match=re.escape(message)):
+        problem.plan(**change)
+
+
+BAD_CALLS = [
+    ("q", lambda q: q[:2], "q must have shape [3, 8, 64], got [2, 8, 64]"),
+    ("q", lambda q: q[:, :4], "q must have shape [3, 8, 64], got [3, 4, 64]"),
+    ("q", lambda q: q.double(), "q must have dtype torch.float16 or torch.bfloat16 or"),
+    ("q", lambda q: q.tolist(), "q must be a torch.Tensor, got list"),
+    ("q", lambda q: q.to("meta"), "q must be on the plan's device"),
+    ("k_cache", lambda k: k[:6], "uses block id 6, but k_cache has only 6 blocks"),
+    ("v_cache", lambda v: v[:2], "uses block id 6, but v_cache has only 2 blocks"),
+    ("k_cache", lambda k: k[:, :8], "k_cache must have shape [blocks, 16, 2, 64]"),
+    ("v_cache", lambda v: v.bfloat16(), "v_cache must have dtype torch.float16, got"),
+    ("v_cache", lambda v: v.to("meta"), "v_cache must be on device"),
+    ("plan", lambda plan: plan.stats, "plan must come from kvgrove.plan, got PlanStats"),
+    ("scale", lambda _: torch.nan, "scale must be finite, got nan"),
+    ("scale", lambda _: "1", "scale must be a number, got '1'"),
+    ("out", lambda out: out[:, :1].expand_as(out), "out is written to, so its elements must not"),
+    ("out", lambda out: out.float(), "out must have dtype torch.float16, got torch.float32"),
+]
+
+
+@pytest.mark.parametrize(("name", "spoil", "message"), BAD_CALLS, ids=[c[2] for c in BAD_CALLS])
+def test_attention_names_what_is_wrong_and_writes_nothing(problem, name, spoil, message):
+    out = torch.ones_like(problem.q)
+    arguments = {"q": problem.q, "k_cache": problem.k, "v_cache": problem.v, "out": out}
+    arguments["plan"] = problem.plan()
+    with pytest.raises((ValueError, TypeError), match=re.escape(message)):
+        kg.attention(**arguments | {name: spoil(arguments.get(name))})
+    assert (out == 1).all()

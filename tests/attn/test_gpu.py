@@ -1,0 +1,88 @@
+"""What only a real GPU can show: full-size batches, streams and graphs."""
+
+import math
+
+import pytest
+import torch
+
+import kvgrove as kg
+from kvgrove.bench.batches import REFERENCE_TREES
+from kvgrove.bench.reference import exact_attention
+from tests.attn.problems import make_problem, tree_problem
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("tree", REFERENCE_TREES)
+def test_reference_trees(tree):
+    problem = tree_problem(tree, "cuda", block_size=32, heads=(64, 8), dim=128)
+    out, _ = problem.check()
+    exact, _ = exact_attention(problem.q, problem.k, problem.v, problem.table, problem.lengths)
+    assert (out - exact).abs().max() < 0.01
+
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert torch.equal(problem.run(out=out.clone())[0], out)
+    assert torch.cuda.max_memory_allocated() - before < 128 * 2**20
+
+
+def test_a_second_plan_leaves_a_queued_upload_alone():
+    problem = make_problem([[0, 1, 2], [3, 4, 5]], [40, 40], "cuda")
+    problem.q.zero_()
+    problem.run()
+    torch.cuda._sleep(100_000_000)
+    lses = [problem.run(problem.plan(seq_lens=lengths))[1] for lengths in ([5, 40], [40, 5])]
+    assert lses[0][:, 0].tolist() == pytest.approx([math.log(5), math.log(40)])
+    assert lses[1][:, 0].tolist() == pytest.approx([math.log(40), math.log(5)])
+
+
+def test_planning_and_attending_never_wait_for_the_gpu():
+    problem = tree_problem("1,8_2048,30", "cuda")
+    expected, _ = problem.check()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out, _ = problem.run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(out, expected)
+
+
+def test_layers_in_a_graph_see_each_others_output():
+    """Kernels overlap on Hopper, and must still wait for the data that they depend on."""
+    problem = tree_problem("1,8_2048,30", "cuda")
+    plan = problem.plan()
+
+    def layers(between):
+        hidden = problem.q
+        for _ in range(8):
+            hidden = kg.attention(hidden, problem.k, problem.v, plan, scale=4.0)
+            between()
+        return hidden
+
+    layers(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layers(lambda: None)
+    for _ in range(3):
+        problem.q.normal_()
+        graph.replay()
+        assert torch.equal(out, layers(torch.cuda.synchronize))
+
+
+def test_one_plan_serves_two_streams_at_once():
+    problem = tree_problem("1,8_2048,30", "cuda")
+    plan, queries = problem.plan(), [problem.q, -problem.q]
+    expected = [kg.attention(q, problem.k, problem.v, plan) for q in queries]
+    torch.cuda.synchronize()
+    streams, outs = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    for turn in range(20):
+        with torch.cuda.stream(streams[turn % 2]):
+            outs.append(kg.attention(queries[turn % 2], problem.k, problem.v, plan))
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, outs, expected * 10))
+
+
+def test_a_plan_for_the_gpu_refuses_cpu_tensors():
+    problem = tree_problem("2_20", "cpu")
+    with pytest.raises(ValueError, match="q must be on the plan's device, cuda:0, got cpu"):
+        problem.run(problem.plan(device="cuda"))
