@@ -1,11 +1,12 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
-import math
-import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+
+from kvgrove.runtime.scalars import check_float as check_float
+from kvgrove.runtime.scalars import check_int as check_int
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -49,24 +50,3 @@ def check_writable(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(
             f"{name} is written to, so its elements must not overlap; got strides {tensor.stride()}"
         )
-
-
-def check_int(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """Return `value` as an int, which must lie between `low` and `high`, both included."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    number = operator.index(value)
-    if number < low or (high is not None and number > high):
-        bounds = f"at least {low:,}" if high is None else f"between {low:,} and {high:,}"
-        raise ValueError(f"{name} must be {bounds}, got {number:,}")
-    return number
-
-
-def check_float(name: str, value: Any) -> float:
-    """Return `value` as a finite float."""
-    if isinstance(value, bool) or not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    number = float(value)
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be finite, got {number}")
-    return number
