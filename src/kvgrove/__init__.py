@@ -9,10 +9,26 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-_HOMES: dict[str, str] = {}
+_HOMES: dict[str, str] = {
+    "AllBlocksCleared": "kvgrove.blocks.events",
+    "BlockPool": "kvgrove.blocks.pool",
+    "BlockRemoved": "kvgrove.blocks.events",
+    "BlockStored": "kvgrove.blocks.events",
+    "OutOfBlocksError": "kvgrove.blocks.limits",
+    "PrefixCache": "kvgrove.blocks.prefix_cache",
+    "block_keys": "kvgrove.blocks.keys",
+}
 __all__ = list(_HOMES)
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from kvgrove.blocks.events import AllBlocksCleared as AllBlocksCleared
+    from kvgrove.blocks.events import BlockRemoved as BlockRemoved
+    from kvgrove.blocks.events import BlockStored as BlockStored
+    from kvgrove.blocks.keys import block_keys as block_keys
+    from kvgrove.blocks.limits import OutOfBlocksError as OutOfBlocksError
+    from kvgrove.blocks.pool import BlockPool as BlockPool
+    from kvgrove.blocks.prefix_cache import PrefixCache as PrefixCache
+else:
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:

@@ -1,0 +1,155 @@
+"""Blocks as vLLM's programs see them: objects and lists. Both are views of a pool's arrays."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, MutableSequence
+from typing import Any, overload
+
+import numpy as np
+
+from kvgrove.blocks.arrays import Ids
+from kvgrove.blocks.hash_index import HashIndex
+
+NULL_ID = 0
+
+
+class Block:
+    """One block of a pool. The same object always stands for the same id."""
+
+    __slots__ = ("_id", "_owner")
+
+    def __init__(self, owner: "Handles", block_id: int) -> None:
+        self._owner = owner
+        self._id = block_id
+
+    @property
+    def block_id(self) -> int:
+        return self._id
+
+    @property
+    def ref_cnt(self) -> int:
+        return int(self._owner.holders[self._id])
+
+    @property
+    def block_hash(self) -> bytes | None:
+        """The hash, followed by the group id as 4 big-endian bytes."""
+        return self._owner.index.hash_of.get(self._id)
+
+    @property
+    def is_null(self) -> bool:
+        return self._id == NULL_ID
+
+    def __repr__(self) -> str:
+        return f"Block(block_id={self._id}, ref_cnt={self.ref_cnt}, block_hash={self.block_hash!r})"
+
+
+class Blocks(MutableSequence[Block]):
+    """Behaves as a list of blocks, but holds only an array of their ids."""
+
+    __slots__ = ("_distinct", "_ids", "_owner")
+
+    def __init__(self, owner: "Handles", ids: Ids, distinct: bool) -> None:
+        self._owner = owner
+        self._ids = ids  # never written to, so slices can share it
+        self._distinct = distinct  # known to hold no block twice, and not the null block
+
+    @property
+    def ids(self) -> Ids:
+        """The block ids, as a new int64 array."""
+        return self._ids.copy()
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __iter__(self) -> Iterator[Block]:
+        return map(self._owner.__getitem__, self._ids.tolist())
+
+    def __reversed__(self) -> Iterator[Block]:
+        return iter(self[::-1])
+
+    @overload
+    def __getitem__(self, index: int) -> Block: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Blocks": ...
+    def __getitem__(self, index: int | slice) -> "Block | Blocks":
+        if isinstance(index, slice):
+            return Blocks(self._owner, self._ids[index], self._distinct)
+        return self._owner[int(self._ids[index])]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        ids = self._ids.tolist()
+        if isinstance(index, slice):
+            ids[index] = self._owner.ids_of("value", value)
+        else:
+            (ids[index],) = self._owner.ids_of("value", [value])
+        self._ids, self._distinct = np.array(ids, np.int64), False
+
+    def __delitem__(self, index: int | slice) -> None:
+        self._ids = np.delete(self._ids, index)
+
+    def insert(self, index: int, value: Block) -> None:
+        self[index:index] = [value]
+
+    def extend(self, values: Iterable[Block]) -> None:
+        self[len(self) :] = values
+
+    def reverse(self) -> None:
+        self._ids = self._ids[::-1]
+
+    def copy(self) -> "Blocks":
+        return self[:]
+
+    def __add__(self, other: Iterable[Block]) -> list[Block]:
+        return [*self, *other]
+
+    def __radd__(self, other: Iterable[Block]) -> list[Block]:
+        return [*other, *self]
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == list(other) if isinstance(other, Blocks | list) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"Blocks({np.array2string(self._ids, separator=', ')})"
+
+
+class Handles(dict[int, Block]):
+    """A pool's `Block` objects by id. Each is made when first asked for: most never are."""
+
+    def __init__(self, holders: Ids, index: HashIndex) -> None:
+        self.holders = holders
+        self.index = index
+
+    def __missing__(self, block_id: int) -> Block:
+        block = self[block_id] = Block(self, block_id)
+        return block
+
+    def ids_of(self, name: str, blocks: Iterable[Block]) -> list[int]:
+        """The ids of `blocks`, which must belong to this pool."""
+        if isinstance(blocks, Blocks) and blocks._owner is self:
+            listed: list[int] = blocks._ids.tolist()
+            return listed
+        if not isinstance(blocks, Iterable):
+            raise TypeError(f"{name} must be an iterable of blocks, got {type(blocks).__name__}")
+        return [
+            block._id if type(block) is Block and block._owner is self else _refuse(name, block)
+            for block in blocks
+        ]
+
+    def tally(self, name: str, blocks: Iterable[Block]) -> tuple[Ids, Ids | int]:
+        """Distinct ids in order of last mention, less the null block, and how often each came."""
+        if type(blocks) is Blocks and blocks._distinct and blocks._owner is self:
+            return blocks._ids, 1
+        ids = self.ids_of(name, blocks)
+        if len({NULL_ID, *ids}) > len(ids):
+            return np.array(ids, np.int64), 1
+        mentions = Counter(reversed(ids))
+        del mentions[NULL_ID]
+        distinct, times = np.array([list(mentions), list(mentions.values())], np.int64)[:, ::-1]
+        return distinct, times
+
+
+def _refuse(name: str, block: object) -> int:
+    if isinstance(block, Block):
+        raise ValueError(
+            f"{name} must hold this pool's blocks, got block {block.block_id} of another pool"
+        )
+    raise TypeError(f"{name} must hold blocks, got {type(block).__name__}")

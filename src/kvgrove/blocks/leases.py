@@ -1,0 +1,76 @@
+"""From how soon each kind of block returns to how long it is worth keeping.
+
+Keeping a kind's blocks up to some age earns the share of them that return by then, and costs the
+time that they sit in the cache. Given a rent for that time, each kind has a best age. The rent is
+raised until all kinds together just fit.
+"""
+
+import numpy as np
+
+from kvgrove.blocks.arrays import Floats, Ids
+from kvgrove.blocks.survey import BINS_PER_DOUBLING, LifeTable
+
+# How many reuses it takes to move a kind away from the average: at all ages, and at one age.
+_PRIOR_OVERALL, _PRIOR_AT_AGE = 2.0, 8.0
+# The estimates are noisy, so a departure from LRU must pay even if its gains turn out this much
+# smaller, and its losses this much larger.
+_MARGIN = 0.25
+_BISECTIONS = 20
+
+
+def fit_leases(table: LifeTable) -> Ids:
+    """How much longer than under LRU to keep each kind. Negative means shorter."""
+    widths = np.diff(table.ages)
+    known = np.count_nonzero(table.waited.sum(0) >= widths)  # ages that some wait has outlasted
+    ages, widths = table.ages[: known + 1], widths[:known]
+    hazards = _hazards(table.reuses[:, :known], table.waited[:, :known])
+    waiting = np.exp(-_running_total(hazards * widths))
+    earned = 1 - waiting
+    cost = _running_total((waiting[:, 1:] + waiting[:, :-1]) / 2 * widths)
+
+    # One block is released in each unit of time, so by Little's law a mean cost is a block count.
+    filled = table.shares @ cost
+    if filled[-1] <= table.room:
+        return np.zeros(len(table.shares), np.int64)  # nothing that we know of has to leave
+    gain = earned - earned[:, np.searchsorted(filled, table.room), None]
+    gain -= _MARGIN * np.abs(gain)
+    leases = _fill(table, ages, gain, cost) - np.interp(table.room, filled, ages)
+    rounded: Ids = leases.round().astype(np.int64)
+    return rounded
+
+
+def _hazards(reuses: Floats, waited: Floats) -> Floats:
+    """[K, A]: the rate of reuse, as that of all kinds times a smooth factor for each kind."""
+    average = reuses.sum(0) / waited.sum(0)
+    expected = waited * average
+    overall = (reuses.sum(1) + _PRIOR_OVERALL) / (expected.sum(1) + _PRIOR_OVERALL)
+    doublings = np.arange(len(average)) / BINS_PER_DOUBLING
+    nearby = np.exp(-((doublings[:, None] - doublings) ** 2) / 2)
+    factor = (reuses @ nearby + _PRIOR_AT_AGE) / (
+        expected @ nearby + _PRIOR_AT_AGE / overall[:, None]
+    )
+    hazards: Floats = average * factor
+    return hazards
+
+
+def _fill(table: LifeTable, ages: Floats, gain: Floats, cost: Floats) -> Floats:
+    """Each kind's best age, at the rent that fills the room."""
+    kinds = np.arange(len(gain))
+
+    def at_rent(log_rent: float) -> tuple[float, Floats]:
+        best = np.argmax(gain - np.exp(log_rent) / ages[-1] * cost, axis=1)
+        return table.shares @ cost[kinds, best], ages[best]
+
+    low, high = -20.0, 20.0
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if at_rent(middle)[0] > table.room else (low, middle)
+    # Best ages jump as the rent moves, so the kind at the margin takes what room is left.
+    (under, shorter), (over, longer) = at_rent(high), at_rent(low)
+    left = min((table.room - under) / (over - under), 1.0) if over > under else 0.0
+    return shorter + left * (longer - shorter)
+
+
+def _running_total(values: Floats) -> Floats:
+    """[K, A] to [K, A + 1], starting from 0."""
+    return np.hstack([np.zeros((len(values), 1)), values.cumsum(1)])

@@ -1,0 +1,300 @@
+"""Tokens in, block tables and slots out."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from kvgrove.blocks.arrays import Ids
+from kvgrove.blocks.batch import Batch, Receipt, pack, row_stops
+from kvgrove.blocks.keys import Chain, Image, Label, Lora, Tokens, as_tokens
+from kvgrove.blocks.limits import MAX_BLOCKS
+from kvgrove.blocks.policies import POLICIES
+from kvgrove.blocks.sequence import CachedSequence, Pin
+from kvgrove.blocks.store import CacheStats, Store
+from kvgrove.blocks.transfers import Transfer
+from kvgrove.runtime.scalars import check_int
+
+
+class PrefixCache:
+    """Decides which blocks of a paged KV cache hold which tokens. It never touches the KV itself.
+
+    A step is: `admit`, `append` or `fork`; run what `take_transfers` returns; compute a `batch`;
+    `commit` it. A call that raises, for lack of blocks or any other reason, changes nothing.
+    There is no locking.
+
+    Args:
+        num_blocks: blocks on the device. All are used, block 0 included.
+        block_size: tokens in a block.
+        eviction: "lru", or "learned", which keeps longest what has tended to come back.
+        num_host_blocks: blocks in host memory, where evicted blocks wait for another hit.
+    """
+
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int = 16,
+        *,
+        eviction: str = "lru",
+        num_host_blocks: int = 0,
+    ) -> None:
+        self.num_blocks = check_int("num_blocks", num_blocks, 1, MAX_BLOCKS)
+        self.block_size = check_int("block_size", block_size, 1)
+        self.num_host_blocks = check_int("num_host_blocks", num_host_blocks, 0, MAX_BLOCKS)
+        if not isinstance(eviction, str) or eviction not in POLICIES:
+            expected = " or ".join(map(repr, POLICIES))
+            raise ValueError(f"eviction must be {expected}, got {eviction!r}")
+        policy = POLICIES[eviction](self.num_blocks + self.num_host_blocks)
+        self._store = Store(self.num_blocks, self.num_host_blocks, policy)
+        self._live: set[CachedSequence] = set()
+        self._pins: dict[Pin, CachedSequence] = {}
+
+    @property
+    def num_free_blocks(self) -> int:
+        """Device blocks that no sequence or pin holds, whether or not they are cached."""
+        return self._store.device.num_free
+
+    @property
+    def stats(self) -> CacheStats:
+        """A snapshot of the hit and eviction counters."""
+        return replace(self._store.stats)
+
+    def lookup(
+        self,
+        tokens: Tokens,
+        *,
+        salt: Label | None = None,
+        lora: Lora | None = None,
+        images: Iterable[Image] = (),
+    ) -> int:
+        """How many tokens `admit` would find. Changes nothing, not even the order of eviction."""
+        _, reusable = self._read_prompt(tokens, salt, lora, images)
+        return sum(map(len, self._store.find(reusable))) * self.block_size
+
+    def admit(
+        self,
+        tokens: Tokens,
+        *,
+        salt: Label | None = None,
+        lora: Lora | None = None,
+        images: Iterable[Image] = (),
+    ) -> CachedSequence:
+        """Start a sequence, with blocks for its whole prompt. `num_cached` says how much was found.
+
+        At least one token is left to compute. The keyword arguments are those of `block_keys`.
+        """
+        store = self._store
+        sequence, reusable = self._read_prompt(tokens, salt, lora, images)
+        on_device, on_host = store.find(reusable)
+        sequence._blocks = _row(store.fetch(on_device, on_host, self._blocks_for(len(sequence))))
+        sequence._num_cached = (len(on_device) + len(on_host)) * self.block_size
+        sequence._num_committed = sequence._num_cached
+        self._live.add(sequence)
+        store.policy.requested(reusable)
+        store.stats.prompt_tokens += len(sequence)
+        store.stats.hit_tokens += sequence._num_cached
+        store.stats.host_hit_tokens += len(on_host) * self.block_size
+        return sequence
+
+    def append(self, sequence: CachedSequence, tokens: int | Tokens) -> None:
+        """Add a token, or several, to be computed by a later batch."""
+        self._check_live("sequence", sequence)
+        new = as_tokens([tokens] if isinstance(tokens, int | np.integer) else tokens)
+        missing = self._blocks_for(len(sequence._tokens) + len(new)) - len(sequence._blocks)
+        if sequence._borrows_last_block and new:
+            self._copy_last_block(sequence, missing)
+        elif missing:
+            self._store.require("the new tokens", missing)
+            sequence._blocks.fromlist(self._store.allocate(missing).tolist())
+        sequence._tokens += new
+
+    def fork(self, sequence: CachedSequence, n: int = 1) -> list[CachedSequence]:
+        """Make `n` more sequences like this one, which share its full committed blocks.
+
+        Each gets a copy of the partly filled block: see `take_transfers`. Fork after the commit,
+        since every fork has to compute the pending tokens for itself.
+        """
+        self._check_live("sequence", sequence)
+        n = check_int("n", n, 0)
+        if not n:
+            return []
+        store = self._store
+        shared, rest = divmod(sequence._num_committed, self.block_size)
+        private = len(sequence._blocks) - shared
+        store.require("the fork", n * private)
+        store.device.hold(_ids(sequence._blocks[:shared]), n)
+        tails = store.allocate(n * private).reshape(n, private)
+        if rest:
+            store.transfers.add("copy", [sequence._blocks[shared]] * n, tails[:, 0].tolist())
+        forks = [
+            replace(
+                sequence,
+                _tokens=sequence._tokens[:],
+                _blocks=sequence._blocks[:shared] + _row(tail),
+                _keys=sequence._keys[:],
+            )
+            for tail in tails
+        ]
+        self._live.update(forks)
+        return forks
+
+    def truncate(self, sequence: CachedSequence, length: int) -> None:
+        """Keep the first `length` tokens. Committed blocks beyond them stay cached."""
+        self._check_live("sequence", sequence)
+        length = check_int("length", length, 0, len(sequence))
+        if length == len(sequence):
+            return
+        self._let_go(sequence, length)
+        del sequence._tokens[length:], sequence._keys[length // self.block_size :]
+        sequence._chain = sequence._chain.cut(length)
+        sequence._num_committed = min(sequence._num_committed, length)
+        sequence._num_cached = min(sequence._num_cached, length)
+        sequence._num_prompt_tokens = min(sequence._num_prompt_tokens, length)
+        sequence._borrows_last_block = length % self.block_size > 0 and bool(
+            self._store.device.named[sequence._blocks[-1]]
+        )
+        sequence._truncations += 1
+
+    def release(self, sequence: CachedSequence) -> None:
+        """End a sequence. Its committed full blocks stay cached until they are evicted."""
+        self._check_live("sequence", sequence)
+        self._live.remove(sequence)
+        self._let_go(sequence, length=0)
+
+    def take_transfers(self) -> list[Transfer]:
+        """The `(kind, pairs)` to run, in order, before the next batch. Usually there are none.
+
+        "copy" pairs are for `copy_blocks`. "swap_out" pairs (device, host) and "swap_in" pairs
+        (host, device) are for `swap_blocks`.
+        """
+        return self._store.transfers.take()
+
+    def batch(
+        self, sequences: Iterable[CachedSequence], query_lens: Iterable[int] | None = None
+    ) -> Batch:
+        """The arrays for computing each sequence's pending tokens, or its next `query_lens`."""
+        if not isinstance(sequences, Iterable):
+            raise TypeError(f"sequences must be a list, got {type(sequences).__name__}")
+        rows = list(sequences)
+        for sequence in rows:
+            self._check_live("each of sequences", sequence)
+        if len(set(rows)) < len(rows):
+            raise ValueError("sequences must be distinct, got one of them twice")
+        stops = row_stops(rows, query_lens)
+        truncations = [sequence._truncations for sequence in rows]
+        receipt = Receipt(self, self._store.transfers.num_added, rows, stops, truncations)
+        return pack(receipt, self.block_size)
+
+    def commit(self, batch: Batch) -> None:
+        """Declare the batch's KV written, which makes its full blocks findable.
+
+        It is enough that the writes are queued on the stream that later batches use. Sequences
+        that were released in the meantime are skipped.
+        """
+        size = self.block_size
+        for sequence, stop in self._rows_to_commit(batch):
+            first, last = sequence._num_committed // size, stop // size
+            sequence._num_committed = stop
+            if last > first:
+                keys = sequence._chain.extend(sequence._keys, sequence._tokens, last)
+                blocks = _ids(sequence._blocks[first:last])
+                self._store.publish(blocks, keys[first:last])
+                sequence._blocks[first:last] = _row(blocks)
+
+    def pin(self, sequence: CachedSequence) -> Pin:
+        """Keep the sequence's full committed blocks on the device, even after its release."""
+        self._check_live("sequence", sequence)
+        full = sequence._num_committed // self.block_size
+        pin = Pin(full * self.block_size)
+        self._store.device.hold(_ids(sequence._blocks[:full]))
+        self._pins[pin] = replace(
+            sequence, _blocks=sequence._blocks[:full], _keys=sequence._keys[:full]
+        )
+        return pin
+
+    def unpin(self, pin: Pin) -> None:
+        if not isinstance(pin, Pin):
+            raise TypeError(f"pin must be what pin() returned, got {type(pin).__name__}")
+        if pin not in self._pins:
+            raise ValueError("pin must be in force, got one that is unpinned or of another cache")
+        self._let_go(self._pins.pop(pin), length=0)
+
+    def reset(self) -> None:
+        """Forget every cached block, as after a weight update. Counters keep running."""
+        if self._live or self._pins:
+            raise ValueError(
+                f"reset needs every sequence released and every pin unpinned, "
+                f"got {len(self._live)} and {len(self._pins)} still held"
+            )
+        self._store.clear()
+
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+    def _check_live(self, name: str, sequence: CachedSequence) -> None:
+        if type(sequence) is not CachedSequence:
+            raise TypeError(f"{name} must come from admit or fork, got {type(sequence).__name__}")
+        if sequence not in self._live:
+            raise ValueError(f"{name} must be live, got one that is released or of another cache")
+
+    def _read_prompt(
+        self, tokens: Tokens, salt: Label | None, lora: Lora | None, images: Iterable[Image]
+    ) -> tuple[CachedSequence, list[bytes]]:
+        """A sequence with no blocks yet, and the keys of the blocks before its last token."""
+        ids = as_tokens(tokens)
+        if not ids:
+            raise ValueError("tokens must hold at least one token, got none")
+        chain = Chain.start(self.block_size, len(ids), salt, lora, images)
+        keys = chain.extend([], ids, (len(ids) - 1) // self.block_size)
+        return CachedSequence(chain, ids, array("i"), keys[:], len(ids), 0, 0), keys
+
+    def _rows_to_commit(self, batch: Batch) -> list[tuple[CachedSequence, int]]:
+        if not isinstance(batch, Batch):
+            raise TypeError(f"batch must be what batch() returned, got {type(batch).__name__}")
+        cache, num_transfers, *columns = batch._receipt
+        if cache is not self:
+            raise ValueError("batch must come from this cache, got one of another cache")
+        if num_transfers > self._store.transfers.num_taken:
+            raise ValueError("batch was computed too early: run take_transfers() first")
+        rows = []
+        for sequence, stop, truncations in zip(*columns, strict=True):
+            if sequence not in self._live:
+                continue
+            if sequence._truncations != truncations:
+                raise ValueError("batch is stale: commit before truncating one of its sequences")
+            if stop > sequence._num_committed:
+                rows.append((sequence, stop))
+        return rows
+
+    def _copy_last_block(self, sequence: CachedSequence, extra: int) -> None:
+        """Exchange a borrowed last block for a private copy, and add `extra` blocks."""
+        store, borrowed = self._store, sequence._blocks[-1]
+        # Dropping it first lets a full cache evict that very block, which then needs no copy.
+        store.require("the new tokens", extra + int(store.device.holders[borrowed] > 1))
+        store.device.drop(_ids(sequence._blocks[-1:]))
+        sequence._blocks[-1:] = new = _row(store.allocate(1 + extra))
+        sequence._borrows_last_block = False
+        if new[0] != borrowed:
+            store.transfers.add("copy", [borrowed], [new[0]])
+
+    def _let_go(self, sequence: CachedSequence, length: int) -> None:
+        """Give up the blocks that the first `length` tokens do not need."""
+        size, keep = self.block_size, self._blocks_for(length)
+        blocks, published = _ids(sequence._blocks), sequence._num_committed // size
+        if published > length // size:
+            keys, num_prompt_blocks = (
+                sequence._keys[:published],
+                sequence._num_prompt_tokens // size,
+            )
+            self._store.set_deadlines(blocks[:published], keys, num_prompt_blocks, keep)
+        self._store.device.drop(blocks[keep:][::-1])
+        del sequence._blocks[keep:]
+
+
+def _ids(row: "array[int]") -> Ids:
+    return np.array(row, np.int64)
+
+
+def _row(ids: Ids) -> "array[int]":
+    return array("i", ids.tolist())

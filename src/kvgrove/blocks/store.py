@@ -1,0 +1,119 @@
+"""Chains of blocks across the device and the host: finding, fetching, publishing, evicting."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvgrove.blocks.arrays import Ids
+from kvgrove.blocks.limits import OutOfBlocksError
+from kvgrove.blocks.policies import Policy
+from kvgrove.blocks.tier import Evicted, Tier
+from kvgrove.blocks.transfers import TransferLog
+
+
+@dataclass
+class CacheStats:
+    """Totals since the cache was made."""
+
+    prompt_tokens: int = 0  # admitted
+    hit_tokens: int = 0  # of those, found in the cache
+    host_hit_tokens: int = 0  # of those, found in host memory
+    evicted_blocks: int = 0  # cached blocks that had to leave the device
+    dropped_blocks: int = 0  # cached blocks that are gone from the host too
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hit_tokens / self.prompt_tokens if self.prompt_tokens else 0.0
+
+
+class Store:
+    """A key names at most one block, in one tier.
+
+    A block's deadline is never later than its parent's, and it moves between tiers with the block.
+    So tails leave before heads, and a cached chain is a run on the device and then one on the host.
+    """
+
+    def __init__(self, num_blocks: int, num_host_blocks: int, policy: Policy) -> None:
+        self.device, self.host = Tier(num_blocks), Tier(num_host_blocks)
+        self.policy = policy
+        self.transfers = TransferLog()
+        self.stats = CacheStats()
+
+    def find(self, keys: list[bytes]) -> tuple[Ids, Ids]:
+        """The cached head of a chain: its blocks on the device, and those after it on the host."""
+        on_device = self.device.find(keys)
+        return on_device, self.host.find(keys[len(on_device) :])
+
+    def require(self, asker: str, count: int) -> None:
+        """Callers ask before they change anything, so that there is never anything to undo."""
+        if count > self.device.num_free:
+            raise OutOfBlocksError.of(asker, count, self.device.num_free)
+
+    def allocate(self, count: int) -> Ids:
+        blocks, evicted = self.device.take(count)
+        if evicted.keys:
+            self._offload(evicted)
+        return blocks
+
+    def fetch(self, on_device: Ids, on_host: Ids, total: int) -> Ids:
+        """Hold what `find` found, on the device, followed by new blocks up to `total`."""
+        num_idle = int(np.count_nonzero(self.device.holders[on_device] == 0))
+        self.require("the prompt", num_idle + total - len(on_device))
+        self.device.hold(on_device)
+        if not len(on_host):
+            return np.concatenate([on_device, self.allocate(total - len(on_device))])
+        self.host.hold(on_host)  # or the blocks evicted to make room could overwrite them
+        new = self.allocate(total - len(on_device))
+        landing = new[: len(on_host)]
+        self.transfers.add("swap_in", on_host.tolist(), landing.tolist())
+        self._promote(on_host, landing)
+        return np.concatenate([on_device, new])
+
+    def publish(self, blocks: Ids, keys: list[bytes]) -> None:
+        """Make written blocks findable.
+
+        Where another request got there first, its block replaces ours in `blocks`. That frees
+        memory, and lets attention read the prefix once.
+        """
+        done = 0
+        if keys[0] in self.device.block_of or keys[0] in self.host.block_of:
+            on_device, on_host = self.find(keys)
+            shared, done = len(on_device), len(on_device) + len(on_host)
+            self.device.hold(on_device)
+            self.device.drop(blocks[:shared])
+            blocks[:shared] = on_device
+            self.host.hold(on_host)
+            self._promote(on_host, blocks[shared:done])
+        self.device.name(blocks[done:], keys[done:])
+
+    def set_deadlines(
+        self, blocks: Ids, keys: list[bytes], num_prompt_blocks: int, keep: int
+    ) -> None:
+        """Ask the policy about a published chain, of which all but `keep` are to be dropped."""
+        device = self.device
+        num_held = max(keep, int(np.count_nonzero(device.holders[blocks] > 1)))
+        room = device.num_free + len(blocks) - num_held + self.host.num_blocks
+        deadlines = self.policy.deadlines(keys, num_prompt_blocks, num_held, room)
+        deadlines = np.maximum(deadlines, device.deadlines[blocks])
+        device.deadlines[blocks[::-1]] = np.maximum.accumulate(deadlines[::-1])
+
+    def clear(self) -> None:
+        self.device, self.host = Tier(self.device.num_blocks), Tier(self.host.num_blocks)
+        self.transfers.take()
+
+    def _promote(self, on_host: Ids, on_device: Ids) -> None:
+        """Pass the keys of held host blocks to device blocks that have the same content."""
+        self.device.name(on_device, self.host.unname(on_host), self.host.deadlines[on_host])
+        self.host.drop(on_host)
+
+    def _offload(self, evicted: Evicted) -> None:
+        lost = max(len(evicted.keys) - self.host.num_free, 0)
+        self.stats.evicted_blocks += len(evicted.keys)
+        self.stats.dropped_blocks += lost
+        if lost == len(evicted.keys):
+            return
+        landing, displaced = self.host.take(len(evicted.keys) - lost)
+        self.stats.dropped_blocks += len(displaced.keys)
+        self.transfers.add("swap_out", evicted.blocks[lost:].tolist(), landing.tolist())
+        self.host.name(landing, evicted.keys[lost:], evicted.deadlines[lost:])
+        self.host.drop(landing)
