@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 import typer
 
+from kvgrove.cli.number_lists import NumberListCommand
+from kvgrove.cli.pool import pool
+from kvgrove.cli.replay import replay
 from kvgrove.cli.terminal import say
 
 app = typer.Typer(
@@ -15,6 +18,8 @@ app = typer.Typer(
 )
 bench = typer.Typer(help="Time kvgrove beside its peers.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
+bench.command(cls=NumberListCommand)(pool)
+app.command(cls=NumberListCommand)(replay)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
