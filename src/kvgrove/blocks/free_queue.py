@@ -21,6 +21,8 @@ class FreeQueue:
         self._head, self._tail = num_blocks + 1, 2 * num_blocks
         self._order[num_blocks : self._tail] = np.arange(num_blocks)
         np.add(self._order[num_blocks : self._tail], num_blocks, out=self._place)
+        # Only `remove` reads `_place`, so pushes leave it stale outside these bounds.
+        self._placed_from, self._placed_to = self._head, self._tail
         self.num_free_blocks = num_blocks - 1
 
     def get_all_free_blocks(self) -> Blocks:
@@ -37,26 +39,35 @@ class FreeQueue:
         return ids
 
     def push_front(self, ids: Ids) -> None:
-        count = len(ids)
+        if not (count := len(ids)):
+            return
         if count > self._head:
             self._recentre()
         stop = self._head
+        if stop > self._placed_from:
+            self._placed_from = stop
         self._head = start = stop - count
         self._order[start:stop] = ids
-        self._place[ids] = np.arange(start, stop)
         self.num_free_blocks += count
 
     def push_back(self, ids: Ids) -> None:
-        count = len(ids)
+        if not (count := len(ids)):
+            return
         if self._tail + count > len(self._order):
             self._recentre()
         start = self._tail
         self._tail = stop = start + count
         self._order[start:stop] = ids
-        self._place[ids] = np.arange(start, stop)
         self.num_free_blocks += count
 
     def remove(self, ids: Ids) -> None:
+        if not len(ids):
+            return
+        head, tail = self._head, self._tail
+        for start, stop in ((head, self._placed_from), (max(head, self._placed_to), tail)):
+            if start < stop:
+                self._place[self._order[start:stop]] = np.arange(start, stop)
+        self._placed_from, self._placed_to = head, tail
         self._order[self._place[ids]] = NULL_ID
         self.num_free_blocks -= len(ids)
 
@@ -74,6 +85,6 @@ class FreeQueue:
 
     def _recentre(self) -> None:
         ids = self._ids()
-        self._head = self._tail = len(self._place)
+        self._head = self._tail = self._placed_from = self._placed_to = len(self._place)
         self.num_free_blocks = 0
         self.push_back(ids)

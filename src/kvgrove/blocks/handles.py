@@ -134,13 +134,16 @@ class Handles(dict[int, Block]):
             for block in blocks
         ]
 
-    def tally(self, name: str, blocks: Iterable[Block]) -> tuple[Ids, Ids | int]:
-        """Distinct ids in order of last mention, less the null block, and how often each came."""
+    def tally(self, name: str, blocks: Iterable[Block]) -> tuple[Ids, Ids | None]:
+        """Distinct ids in order of last mention, less the null block, and how often each came.
+
+        The counts are None where every block came once.
+        """
         if type(blocks) is Blocks and blocks._distinct and blocks._owner is self:
-            return blocks._ids, 1
+            return blocks._ids, None
         ids = self.ids_of(name, blocks)
         if len({NULL_ID, *ids}) > len(ids):
-            return np.array(ids, np.int64), 1
+            return np.array(ids, np.int64), None
         mentions = Counter(reversed(ids))
         del mentions[NULL_ID]
         distinct, times = np.array([list(mentions), list(mentions.values())], np.int64)[:, ::-1]

@@ -17,6 +17,11 @@ from kvgrove.runtime.scalars import check_int
 
 _GROUP_BYTES = 4
 
+# A small batch costs what its NumPy calls cost. Storing a 0-d array takes half the time of storing
+# a Python int, and testing an array through its bytes a third of the time of any reduction.
+_ZERO, _ONE = np.array(0, np.int64), np.array(1, np.int64)
+_ONE_AS_BYTES = _ONE.tobytes()
+
 
 class BlockPool:
     """Hands out blocks, counts their holders, and finds them by hash until they are reused.
@@ -76,7 +81,7 @@ class BlockPool:
             if num_blocks > queue.num_free_blocks:
                 raise OutOfBlocksError.of("num_blocks", num_blocks, queue.num_free_blocks)
         ids = queue.pop_front(num_blocks)
-        self._holders[ids] = 1
+        self._holders[ids] = _ONE
         if self._index.hash_of:
             self._evict(ids)
         if self.metrics_collector is not None:
@@ -89,28 +94,24 @@ class BlockPool:
         They join its back if they have a hash, and otherwise, or with `evict_first`, its front.
         """
         ids, times = self._handles.tally("ordered_blocks", ordered_blocks)
-        left = self._holders[ids] - times
-        if np.count_nonzero(left):
-            if left.min() < 0:
-                raise self._over_freed(int(ids[left.argmin()]), int(left.min()))
-            self._holders[ids] = left
-            ids = ids[left == 0]
+        held = self._holders[ids]
+        if times is None and held.tobytes() == _ONE_AS_BYTES * len(ids):
+            self._holders[ids] = _ZERO
         else:
-            self._holders[ids] = left
+            ids = self._drop_holders(ids, held, _ONE if times is None else times)
         if self._index.hash_of and self.enable_caching and not evict_first:
-            hashed = self._index.hashed[ids]
-            if np.count_nonzero(hashed):
-                self.free_block_queue.push_back(ids[hashed])
-                ids = ids[~hashed]
+            hashed, ids = self._index.split(ids)
+            self.free_block_queue.push_back(hashed)
         self.free_block_queue.push_front(ids)
 
     def touch(self, blocks: Iterable[Block]) -> None:
         """Add a holder to each block, taking it out of the free queue if it had none."""
         ids, times = self._handles.tally("blocks", blocks)
-        self.free_block_queue.remove(ids[self._holders[ids] == 0])
-        self._holders[ids] += times
+        held, added = self._holders[ids], _ONE if times is None else times
+        self.free_block_queue.remove(ids[held == _ZERO])
+        self._holders[ids] = held + added
         if self.metrics_collector is not None:
-            self._report("on_block_accessed", ids.repeat(times))
+            self._report("on_block_accessed", ids.repeat(added))
 
     def cache_full_blocks(
         self,
@@ -211,18 +212,31 @@ class BlockPool:
         events, self.kv_event_queue = self.kv_event_queue, []
         return events
 
+    def _drop_holders(self, ids: Ids, held: Ids, times: Ids) -> Ids:
+        """Returns the blocks that are left with none."""
+        left = held - times
+        if np.count_nonzero(left < _ZERO):
+            at = left.argmin()
+            raise ValueError(
+                f"ordered_blocks would double free block {ids[at]}: its ref_cnt is {held[at]}, "
+                f"and the call takes {held[at] - left[at]} from it"
+            )
+        self._holders[ids] = left
+        freed: Ids = ids[left == _ZERO]
+        return freed
+
     def _evict(self, ids: Ids) -> None:
-        hashed = self._index.hashed[ids]
-        if not np.count_nonzero(hashed):
+        hashed, _ = self._index.split(ids)
+        if not len(hashed):
             return
-        keys = self._index.remove(ids[hashed].tolist())
+        keys = self._index.remove(hashed)
         if self.enable_kv_cache_events:
             for key in keys:
                 block_hash, group = key[:-_GROUP_BYTES], int.from_bytes(key[-_GROUP_BYTES:], "big")
                 removed = BlockRemoved([short_hash(block_hash)], self.medium, group)
                 self.kv_event_queue.append(removed)
         if self.metrics_collector is not None:
-            self._report("on_block_evicted", ids[hashed])
+            self._report("on_block_evicted", hashed)
 
     def _report(self, hook: str, ids: Ids) -> None:
         for block in ids.tolist():
@@ -243,13 +257,6 @@ class BlockPool:
             if block in seen or block in self._index.hash_of:
                 raise ValueError(f"blocks can take one hash each, got a second for block {block}")
             seen.add(block)
-
-    def _over_freed(self, block: int, left: int) -> ValueError:
-        held = int(self._holders[block])
-        return ValueError(
-            f"ordered_blocks would double free block {block}: "
-            f"its ref_cnt is {held}, and the call takes {held - left} from it"
-        )
 
 
 def _group_suffix(name: str, group: int) -> bytes:
