@@ -105,7 +105,7 @@ class _Line:
         value = self.get("timestamp")
         try:
             seconds = float(value)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             seconds = math.nan
         if not math.isfinite(seconds):
             raise self.error(f"'timestamp' must be a number, got {value!r}")
@@ -146,15 +146,15 @@ def _read_lines(path: Path) -> Iterator[_Line]:
 
 def _mooncake_chunks(line: _Line) -> tuple[Chunk, ...]:
     ids, length = line.ids("hash_ids"), line.count("input_length")
-    starts = range(0, length, MOONCAKE_CHUNK_TOKENS)
-    if len(ids) != len(starts):
+    needed = -(-length // MOONCAKE_CHUNK_TOKENS)
+    if len(ids) != needed:
         raise line.error(
-            f"an 'input_length' of {length} needs {len(starts)} 'hash_ids', "
+            f"an 'input_length' of {length} needs {needed} 'hash_ids', "
             f"one for every {MOONCAKE_CHUNK_TOKENS} tokens, got {len(ids)}"
         )
     return tuple(
         (("prefix", chunk_id), min(MOONCAKE_CHUNK_TOKENS, length - start))
-        for chunk_id, start in zip(ids, starts, strict=True)
+        for chunk_id, start in zip(ids, range(0, length, MOONCAKE_CHUNK_TOKENS), strict=True)
     )
 
 

@@ -5,6 +5,8 @@ time that they sit in the cache. Given a rent for that time, each kind has a bes
 raised until all kinds together just fit.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from kvgrove.blocks.arrays import Floats, Ids
@@ -18,8 +20,23 @@ _MARGIN = 0.25
 _BISECTIONS = 20
 
 
-def fit_leases(table: LifeTable) -> Ids:
-    """How much longer than under LRU to keep each kind. Negative means shorter."""
+class Leases(NamedTuple):
+    """How much longer than under LRU to keep each kind. Negative means sooner gone.
+
+    The kind at the margin does not fit whole. Keeping some of it until it returns beats evicting
+    all of it just before, so a share of chains get the longer leases and the rest the shorter.
+    """
+
+    shorter: Ids  # [K]
+    longer: Ids  # [K]
+    share: float
+
+    @classmethod
+    def none(cls, num_kinds: int) -> "Leases":
+        return cls(np.zeros(num_kinds, np.int64), np.zeros(num_kinds, np.int64), 0.0)
+
+
+def fit_leases(table: LifeTable) -> Leases:
     widths = np.diff(table.ages)
     known = np.count_nonzero(table.waited.sum(0) >= widths)  # ages that some wait has outlasted
     ages, widths = table.ages[: known + 1], widths[:known]
@@ -31,12 +48,12 @@ def fit_leases(table: LifeTable) -> Ids:
     # One block is released in each unit of time, so by Little's law a mean cost is a block count.
     filled = table.shares @ cost
     if filled[-1] <= table.room:
-        return np.zeros(len(table.shares), np.int64)  # nothing that we know of has to leave
+        return Leases.none(len(table.shares))  # nothing that we know of has to leave
     gain = earned - earned[:, np.searchsorted(filled, table.room), None]
     gain -= _MARGIN * np.abs(gain)
-    leases = _fill(table, ages, gain, cost) - np.interp(table.room, filled, ages)
-    rounded: Ids = leases.round().astype(np.int64)
-    return rounded
+    beyond_lru = (ages - np.interp(table.room, filled, ages)).astype(np.int64)
+    shorter, longer, share = _fill(table.shares, gain, cost / ages[-1], table.room / ages[-1])
+    return Leases(beyond_lru[shorter], beyond_lru[longer], share)
 
 
 def _hazards(reuses: Floats, waited: Floats) -> Floats:
@@ -53,22 +70,20 @@ def _hazards(reuses: Floats, waited: Floats) -> Floats:
     return hazards
 
 
-def _fill(table: LifeTable, ages: Floats, gain: Floats, cost: Floats) -> Floats:
-    """Each kind's best age, at the rent that fills the room."""
+def _fill(shares: Floats, gain: Floats, cost: Floats, room: float) -> tuple[Ids, Ids, float]:
+    """Each kind's best bin just above and just below the rent that fills the room, and the mix."""
     kinds = np.arange(len(gain))
 
-    def at_rent(log_rent: float) -> tuple[float, Floats]:
-        best = np.argmax(gain - np.exp(log_rent) / ages[-1] * cost, axis=1)
-        return table.shares @ cost[kinds, best], ages[best]
+    def at_rent(log_rent: float) -> tuple[float, Ids]:
+        best = np.argmax(gain - np.exp(log_rent) * cost, axis=1)
+        return float(shares @ cost[kinds, best]), best
 
     low, high = -20.0, 20.0
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        low, high = (middle, high) if at_rent(middle)[0] > table.room else (low, middle)
-    # Best ages jump as the rent moves, so the kind at the margin takes what room is left.
+        low, high = (middle, high) if at_rent(middle)[0] > room else (low, middle)
     (under, shorter), (over, longer) = at_rent(high), at_rent(low)
-    left = min((table.room - under) / (over - under), 1.0) if over > under else 0.0
-    return shorter + left * (longer - shorter)
+    return shorter, longer, (room - under) / (over - under) if over > under else 0.0
 
 
 def _running_total(values: Floats) -> Floats:

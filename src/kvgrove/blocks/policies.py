@@ -7,7 +7,7 @@ import numpy as np
 
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.keys import KEY_BYTES
-from kvgrove.blocks.leases import fit_leases
+from kvgrove.blocks.leases import Leases, fit_leases
 from kvgrove.blocks.survey import Survey
 
 
@@ -62,7 +62,7 @@ class Learned:
         self._fingerprints = np.zeros(size, np.uint32)
         self._reuses = np.zeros(size, np.uint8)
         self._survey = Survey(_NUM_KINDS, size)
-        self._leases = np.zeros(_NUM_KINDS, np.int64)
+        self._leases = Leases.none(_NUM_KINDS)
         self._now = self._fitted_at = 0
 
     def requested(self, keys: list[bytes]) -> None:
@@ -85,7 +85,9 @@ class Learned:
         if self._now - self._fitted_at >= len(self._fingerprints) // _FITS_PER_HISTORY:
             self._leases = fit_leases(self._survey.summarize(self._now))
             self._fitted_at = self._now
-        return self._leases[kinds] + self._now
+        shorter, longer, share = self._leases
+        lottery = fingerprints[-1] / 2**32  # uniform, and the same in every run
+        return (longer if lottery < share else shorter)[kinds] + self._now
 
     def _locate(self, keys: list[bytes]) -> tuple[Ids, Ids]:
         words = np.frombuffer(b"".join(keys), "<i8").reshape(-1, KEY_BYTES // 8)

@@ -34,8 +34,8 @@ def replay(
     report.check_plot_output(plot)
     for output in (json, csv):
         report.check_output(output)
-        if output and output.exists() and output.samefile(trace):
-            raise ValueError(f"cannot write {output}: it is the trace")
+        if output and output.resolve() in map(Path.resolve, (trace, *trace.glob("*.jsonl"))):
+            raise ValueError(f"cannot write {output}: that would overwrite the trace")
     requests = read_trace(trace)
     block_size = block_size or _natural_block_size(requests)
     run = Replay(requests, block_size)

@@ -1,0 +1,54 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+
+from kvgrove.bench import report
+
+
+def test_outputs_are_checked_before_the_work(tmp_path, monkeypatch):
+    report.check_output(None)
+    report.check_plot_output(tmp_path / "plot.PNG")
+    for path, problem in ((tmp_path, "is a folder"), (tmp_path / "no" / "file", "does not exist")):
+        with pytest.raises(ValueError, match=problem):
+            report.check_output(path)
+    with pytest.raises(ValueError, match="must end in"):
+        report.check_plot_output(tmp_path / "plot.txt")
+    monkeypatch.setattr(report.os, "access", lambda *_: False)
+    with pytest.raises(ValueError, match="read-only"):
+        report.check_output(tmp_path / "file")
+    monkeypatch.setattr(report, "find_spec", lambda _: None)
+    with pytest.raises(ValueError, match="need matplotlib"):
+        report.check_plot_output(tmp_path / "plot.png")
+
+
+def test_a_spreadsheet_shows_text_and_does_not_run_it(tmp_path):
+    names = ["=1+1", " @SUM(A1)", "-x", 'a, "b"\nc', "é"]
+    report.write_csv(tmp_path / "out.csv", [{"name": name, "value": -1} for name in names])
+    with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["name"] for row in rows] == ["'=1+1", "' @SUM(A1)", "'-x", *names[3:]]
+    assert {row["value"] for row in rows} == {"-1"}
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
+    path = tmp_path / "out.json"
+    report.write_json(path, {"kept": 1})
+    with pytest.raises(ValueError, match="JSON"):
+        report.write_json(path, {"lost": float("nan")})
+
+    def fail(*_):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(Path, "replace", fail)
+    with pytest.raises(OSError, match="disk full"):
+        report.write_json(path, {"lost": 2})
+    assert (json.loads(path.read_text()), list(tmp_path.iterdir())) == ({"kept": 1}, [path])
+
+
+@pytest.mark.parametrize(("name", "magic"), [("a.PNG", b"\x89PNG"), ("a.pdf", b"%PDF")])
+def test_a_plot_has_the_format_of_its_name(tmp_path, name, magic):
+    report.write_plot(tmp_path / name, Figure(figsize=(1, 1)))
+    assert (tmp_path / name).read_bytes().startswith(magic)
