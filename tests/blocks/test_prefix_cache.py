@@ -164,6 +164,16 @@ def test_a_full_cache_can_still_write_after_a_cut(make):
     assert (compute(cache, sequence), sequence.block_ids, cache.lookup(NINE)) == ([], [0, 1], 4)
 
 
+def test_a_decode_step_grows_every_sequence_or_none(make):
+    cache = make(4)
+    rows = [start(cache, tokens) for tokens in ([1], [2] * 4, [3] * 4)]
+    with pytest.raises(kg.OutOfBlocksError, match="step needs 2"):
+        cache.append_each(rows, [7, 8, 9])
+    cache.append_each(rows[:2], np.array([7, 8]))
+    assert [row.tokens for row in rows] == [[1, 7], [2, 2, 2, 2, 8], [3] * 4]
+    assert cache.batch(rows).slots.tolist() == [1, 12]
+
+
 def test_a_pin_outlasts_pressure(make):
     cache = make(4)
     sequence = start(cache, NINE)
@@ -233,6 +243,8 @@ def other_cache_batch():
         (lambda c, s: c.append(s, [0] * 16), kg.OutOfBlocksError, "needs 4"),
         (lambda c, s: c.admit([]), ValueError, "at least one token"),
         (lambda c, s: c.append(s, [1, -1]), ValueError, "tokens must lie"),
+        (lambda c, s: c.append_each([s], [1, 2]), ValueError, "tokens must have 1 entries"),
+        (lambda c, s: c.append_each([s, []], [1, 2]), TypeError, "admit or fork"),
         (lambda c, s: c.fork(s, -1), ValueError, "n must be at least 0"),
         (lambda c, s: c.truncate(s, 10), ValueError, "length must be between 0 and 9"),
         (lambda c, s: c.release(0), TypeError, "admit or fork"),

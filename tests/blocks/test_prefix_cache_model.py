@@ -43,6 +43,14 @@ class Engine:
         self.cache.append(sequence, more)
         self.live[sequence] = tokens + more, keys
 
+    def append_each(self, _):
+        rows = self.rng.sample(list(self.live), self.rng.randint(0, len(self.live)))
+        more = self.rng.choices((0, 1), k=len(rows))
+        self.cache.append_each(rows, more)
+        for row, token in zip(rows, more, strict=True):
+            tokens, keys = self.live[row]
+            self.live[row] = [*tokens, token], keys
+
     def fork(self, sequence):
         forks = self.cache.fork(sequence, self.rng.randint(1, 2))
         self.live |= dict.fromkeys(forks, self.live[sequence])
@@ -112,8 +120,9 @@ class Engine:
         return self.cache.num_free_blocks, self.cache.stats, self.owners()
 
     def act(self):
-        actions = [self.admit, self.append, self.fork, self.truncate, self.release, self.pin]
-        (action,) = self.rng.choices([*actions, self.step], [5, 3, 1, 1, 6, 1, 6])
+        common = [self.admit, self.release, self.step]
+        rare = [self.append, self.append_each, self.fork, self.truncate, self.pin]
+        action = self.rng.choice(4 * common + rare)
         before = self.snapshot()
         try:
             action(self.rng.choice(list(self.live))) if self.live else self.admit(None)

@@ -138,7 +138,10 @@ def _read_lines(path: Path) -> Iterator[_Line]:
         try:
             fields = json.loads(line)
         except json.JSONDecodeError as error:
-            raise ValueError(f"{place}: not JSON ({error.msg} at column {error.colno})") from None
+            problem = f"{error.msg} at column {error.colno}"
+            raise ValueError(
+                f"{place}: not JSON ({problem}); each line must be one object, got {line!r:.40}"
+            ) from None
         if not isinstance(fields, dict):
             raise ValueError(f"{place}: expected a JSON object, got {type(fields).__name__}")
         yield _Line(place, fields)

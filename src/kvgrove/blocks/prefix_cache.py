@@ -105,9 +105,26 @@ class PrefixCache:
         if sequence._borrows_last_block and new:
             self._copy_last_block(sequence, missing)
         elif missing:
-            self._store.require("the new tokens", missing)
+            self._store.require("the append", missing)
             sequence._blocks.fromlist(self._store.allocate(missing).tolist())
         sequence._tokens += new
+
+    def append_each(self, sequences: Iterable[CachedSequence], tokens: Tokens) -> None:
+        """Add one token to each sequence, or to none: a decode step, faster than by `append`."""
+        rows, new, size = self._check_rows(sequences), as_tokens(tokens), self.block_size
+        if len(new) != len(rows):
+            raise ValueError(
+                f"tokens must have {len(rows)} entries, one a sequence, got {len(new)}"
+            )
+        full = [sequence for sequence in rows if len(sequence._tokens) % size == 0]
+        borrowers = [sequence for sequence in rows if sequence._borrows_last_block]
+        self._store.require("the step", len(full) + sum(map(self._shares_last_block, borrowers)))
+        for sequence in borrowers:
+            self._copy_last_block(sequence, extra=0)
+        for sequence, block in zip(full, self._store.allocate(len(full)).tolist(), strict=True):
+            sequence._blocks.append(block)
+        for sequence, token in zip(rows, new, strict=True):
+            sequence._tokens.append(token)
 
     def fork(self, sequence: CachedSequence, n: int = 1) -> list[CachedSequence]:
         """Make `n` more sequences like this one, which share its full committed blocks.
@@ -174,13 +191,7 @@ class PrefixCache:
         self, sequences: Iterable[CachedSequence], query_lens: Iterable[int] | None = None
     ) -> Batch:
         """The arrays for computing each sequence's pending tokens, or its next `query_lens`."""
-        if not isinstance(sequences, Iterable):
-            raise TypeError(f"sequences must be a list, got {type(sequences).__name__}")
-        rows = list(sequences)
-        for sequence in rows:
-            self._check_live("each of sequences", sequence)
-        if len(set(rows)) < len(rows):
-            raise ValueError("sequences must be distinct, got one of them twice")
+        rows = self._check_rows(sequences)
         stops = row_stops(rows, query_lens)
         truncations = [sequence._truncations for sequence in rows]
         receipt = Receipt(self, self._store.transfers.num_added, rows, stops, truncations)
@@ -198,9 +209,9 @@ class PrefixCache:
             sequence._num_committed = stop
             if last > first:
                 keys = sequence._chain.extend(sequence._keys, sequence._tokens, last)
-                blocks = _ids(sequence._blocks[first:last])
-                self._store.publish(blocks, keys[first:last])
-                sequence._blocks[first:last] = _row(blocks)
+                blocks = sequence._blocks[first:last].tolist()
+                held = self._store.publish(blocks, keys[first:last])
+                sequence._blocks[first:last] = array("i", held)
 
     def pin(self, sequence: CachedSequence) -> Pin:
         """Keep the sequence's full committed blocks on the device, even after its release."""
@@ -238,6 +249,17 @@ class PrefixCache:
         if sequence not in self._live:
             raise ValueError(f"{name} must be live, got one that is released or of another cache")
 
+    def _check_rows(self, sequences: Iterable[CachedSequence]) -> list[CachedSequence]:
+        if not isinstance(sequences, Iterable):
+            raise TypeError(f"sequences must be a list, got {type(sequences).__name__}")
+        rows = list(sequences)
+        if set(map(type, rows)) != {CachedSequence} or not self._live.issuperset(rows):
+            for sequence in rows:
+                self._check_live("each of sequences", sequence)
+        if len(set(rows)) < len(rows):
+            raise ValueError("sequences must be distinct, got one of them twice")
+        return rows
+
     def _read_prompt(
         self, tokens: Tokens, salt: Label | None, lora: Lora | None, images: Iterable[Image]
     ) -> tuple[CachedSequence, list[bytes]]:
@@ -267,11 +289,14 @@ class PrefixCache:
                 rows.append((sequence, stop))
         return rows
 
+    def _shares_last_block(self, sequence: CachedSequence) -> bool:
+        return bool(self._store.device.holders[sequence._blocks[-1]] > 1)
+
     def _copy_last_block(self, sequence: CachedSequence, extra: int) -> None:
         """Exchange a borrowed last block for a private copy, and add `extra` blocks."""
         store, borrowed = self._store, sequence._blocks[-1]
         # Dropping it first lets a full cache evict that very block, which then needs no copy.
-        store.require("the new tokens", extra + int(store.device.holders[borrowed] > 1))
+        store.require("the append", extra + self._shares_last_block(sequence))
         store.device.drop(_ids(sequence._blocks[-1:]))
         sequence._blocks[-1:] = new = _row(store.allocate(1 + extra))
         sequence._borrows_last_block = False

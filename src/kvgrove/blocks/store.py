@@ -7,7 +7,7 @@ import numpy as np
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.limits import OutOfBlocksError
 from kvgrove.blocks.policies import Policy
-from kvgrove.blocks.tier import Evicted, Tier
+from kvgrove.blocks.tier import Content, Tier
 from kvgrove.blocks.transfers import TransferLog
 
 
@@ -69,22 +69,23 @@ class Store:
         self._promote(on_host, landing)
         return np.concatenate([on_device, new])
 
-    def publish(self, blocks: Ids, keys: list[bytes]) -> None:
-        """Make written blocks findable.
+    def publish(self, blocks: list[int], keys: list[bytes]) -> list[int]:
+        """Make written blocks findable, and return the blocks that their sequence now holds.
 
-        Where another request got there first, its block replaces ours in `blocks`. That frees
-        memory, and lets attention read the prefix once.
+        Where another request got there first, its block replaces ours. That frees memory, and lets
+        attention read the prefix once.
         """
-        done = 0
-        if keys[0] in self.device.block_of or keys[0] in self.host.block_of:
-            on_device, on_host = self.find(keys)
-            shared, done = len(on_device), len(on_device) + len(on_host)
-            self.device.hold(on_device)
-            self.device.drop(blocks[:shared])
-            blocks[:shared] = on_device
-            self.host.hold(on_host)
-            self._promote(on_host, blocks[shared:done])
-        self.device.name(blocks[done:], keys[done:])
+        if keys[0] not in self.device.block_of and keys[0] not in self.host.block_of:
+            self.device.name(blocks, keys)
+            return blocks
+        on_device, on_host = self.find(keys)
+        ours, shared, known = np.array(blocks), len(on_device), len(on_device) + len(on_host)
+        self.device.hold(on_device)
+        self.device.drop(ours[:shared])
+        self.host.hold(on_host)
+        self._promote(on_host, ours[shared:known])
+        self.device.name(blocks[known:], keys[known:])
+        return [*on_device.tolist(), *blocks[shared:]]
 
     def set_deadlines(
         self, blocks: Ids, keys: list[bytes], num_prompt_blocks: int, keep: int
@@ -103,10 +104,11 @@ class Store:
 
     def _promote(self, on_host: Ids, on_device: Ids) -> None:
         """Pass the keys of held host blocks to device blocks that have the same content."""
-        self.device.name(on_device, self.host.unname(on_host), self.host.deadlines[on_host])
+        _, keys, deadlines = self.host.unname(on_host)
+        self.device.adopt(on_device, keys, deadlines)
         self.host.drop(on_host)
 
-    def _offload(self, evicted: Evicted) -> None:
+    def _offload(self, evicted: Content) -> None:
         lost = max(len(evicted.keys) - self.host.num_free, 0)
         self.stats.evicted_blocks += len(evicted.keys)
         self.stats.dropped_blocks += lost
@@ -115,5 +117,5 @@ class Store:
         landing, displaced = self.host.take(len(evicted.keys) - lost)
         self.stats.dropped_blocks += len(displaced.keys)
         self.transfers.add("swap_out", evicted.blocks[lost:].tolist(), landing.tolist())
-        self.host.name(landing, evicted.keys[lost:], evicted.deadlines[lost:])
+        self.host.adopt(landing, evicted.keys[lost:], evicted.deadlines[lost:])
         self.host.drop(landing)

@@ -9,15 +9,15 @@ from kvgrove.blocks.arrays import NO_IDS, Ids
 from kvgrove.blocks.eviction import EvictionQueue
 
 
-class Evicted(NamedTuple):
-    """What blocks held before they were reused, least valuable first."""
+class Content(NamedTuple):
+    """What blocks held before they lost their names."""
 
     blocks: Ids
     keys: list[bytes]
     deadlines: Ids
 
 
-_NOTHING = Evicted(NO_IDS, [], NO_IDS)
+_NOTHING = Content(NO_IDS, [], NO_IDS)
 
 
 class Tier:
@@ -42,13 +42,13 @@ class Tier:
         found = takewhile(self.block_of.__contains__, keys)
         return np.array(list(map(self.block_of.__getitem__, found)), np.int64)
 
-    def take(self, count: int) -> tuple[Ids, Evicted]:
-        """Hold `count` free blocks, and say what had to be evicted for them."""
+    def take(self, count: int) -> tuple[Ids, Content]:
+        """Hold `count` free blocks, and say what was evicted for them, least valuable first."""
         empty = [self._empty.pop() for _ in range(min(count, len(self._empty)))]
         blocks, evicted = np.array(empty, np.int64), _NOTHING
         if count > len(empty):
             victims = self._idle.pop(count - len(empty))
-            evicted = Evicted(victims, self.unname(victims), self.deadlines[victims])
+            evicted = self.unname(victims)
             blocks = np.concatenate([blocks, victims])
         self.holders[blocks] = 1
         return blocks, evicted
@@ -66,18 +66,21 @@ class Tier:
         self._empty += freed[~named].tolist()
         self._idle.push(freed[named], self.deadlines[freed[named]])
 
-    def name(self, blocks: Ids, keys: list[bytes], deadlines: Ids | int = 0) -> None:
+    def name(self, blocks: list[int], keys: list[bytes]) -> None:
         """Make held blocks findable by keys that no block of this tier has."""
-        ids = blocks.tolist()
-        self.named[blocks] = True
-        self.deadlines[blocks] = deadlines
-        self.block_of.update(zip(keys, ids, strict=True))
-        self._key_of.update(zip(ids, keys, strict=True))
+        for block, key in zip(blocks, keys, strict=True):  # decoding names one block at a time
+            self.block_of[key], self._key_of[block], self.named[block] = block, key, True
 
-    def unname(self, blocks: Ids) -> list[bytes]:
-        """Take the keys from blocks that are not idle, and return them."""
-        self.named[blocks] = False
+    def adopt(self, blocks: Ids, keys: list[bytes], deadlines: Ids) -> None:
+        """As `name`, for content that comes from the other tier with its deadlines."""
+        self.name(blocks.tolist(), keys)
+        self.deadlines[blocks] = deadlines
+
+    def unname(self, blocks: Ids) -> Content:
+        """Take the keys and deadlines from blocks that are not idle, and return them."""
+        deadlines = self.deadlines[blocks]
+        self.named[blocks], self.deadlines[blocks] = False, 0
         keys = list(map(self._key_of.pop, blocks.tolist()))
         for key in keys:
             del self.block_of[key]
-        return keys
+        return Content(blocks, keys, deadlines)
