@@ -93,6 +93,14 @@ def test_a_batch_behaves_as_a_list():
     assert queue(pool) == [1, 5, 6, 4, 7, 8, 9]
 
 
+def test_a_reversed_batch_is_an_iterator_that_freeing_uses_up():
+    pool = kg.BlockPool(6, True)
+    backwards = reversed(pool.get_new_blocks(4))
+    assert next(backwards).block_id == 4
+    pool.free_blocks(backwards)
+    assert (queue(pool), list(backwards)) == ([3, 2, 1, 5], [])
+
+
 def test_ids_are_a_private_array():
     batch = kg.BlockPool(10, True).get_new_blocks(3)
     batch.ids[:] = 0

@@ -64,7 +64,7 @@ class Blocks(MutableSequence[Block]):
         return map(self._owner.__getitem__, self._ids.tolist())
 
     def __reversed__(self) -> Iterator[Block]:
-        return iter(self[::-1])
+        return _Backwards(self._owner, self._ids, self._distinct)
 
     @overload
     def __getitem__(self, index: int) -> Block: ...
@@ -102,6 +102,7 @@ class Blocks(MutableSequence[Block]):
         return [*self, *other]
 
     def __radd__(self, other: Iterable[Block]) -> list[Block]:
+        """Python uses this for `a_list += batch` too, which therefore makes a new list."""
         return [*other, *self]
 
     def __eq__(self, other: object) -> bool:
@@ -109,6 +110,23 @@ class Blocks(MutableSequence[Block]):
 
     def __repr__(self) -> str:
         return f"Blocks({np.array2string(self._ids, separator=', ')})"
+
+
+class _Backwards(Iterator[Block]):
+    """`reversed(batch)`, which is how requests are freed, without losing hold of the array."""
+
+    def __init__(self, owner: "Handles", ids: Ids, distinct: bool) -> None:
+        self._owner, self._ids, self._distinct, self._left = owner, ids, distinct, len(ids)
+
+    def __next__(self) -> Block:
+        if not self._left:
+            raise StopIteration
+        self._left -= 1
+        return self._owner[int(self._ids[self._left])]
+
+    def drain(self) -> Blocks:
+        left, self._left = self._left, 0
+        return Blocks(self._owner, self._ids[:left][::-1], self._distinct)
 
 
 class Handles(dict[int, Block]):
@@ -141,6 +159,8 @@ class Handles(dict[int, Block]):
         """
         if type(blocks) is Blocks and blocks._distinct and blocks._owner is self:
             return blocks._ids, None
+        if type(blocks) is _Backwards:
+            return self.tally(name, blocks.drain())
         ids = self.ids_of(name, blocks)
         if len({NULL_ID, *ids}) > len(ids):
             return np.array(ids, np.int64), None
