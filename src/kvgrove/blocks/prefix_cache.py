@@ -308,10 +308,8 @@ class PrefixCache:
         size, keep = self.block_size, self._blocks_for(length)
         blocks, published = _ids(sequence._blocks), sequence._num_committed // size
         if published > length // size:
-            keys, num_prompt_blocks = (
-                sequence._keys[:published],
-                sequence._num_prompt_tokens // size,
-            )
+            keys = sequence._keys[:published]
+            num_prompt_blocks = sequence._num_prompt_tokens // size
             self._store.set_deadlines(blocks[:published], keys, num_prompt_blocks, keep)
         self._store.device.drop(blocks[keep:][::-1])
         del sequence._blocks[keep:]
