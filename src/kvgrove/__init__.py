@@ -14,6 +14,13 @@ _HOMES = {
     "attention": "kvgrove.attn.ops",
     "merge_states": "kvgrove.attn.ops",
     "plan": "kvgrove.attn.planner",
+    "AllBlocksCleared": "kvgrove.blocks.events",
+    "BlockPool": "kvgrove.blocks.pool",
+    "BlockRemoved": "kvgrove.blocks.events",
+    "BlockStored": "kvgrove.blocks.events",
+    "OutOfBlocksError": "kvgrove.blocks.limits",
+    "PrefixCache": "kvgrove.blocks.prefix_cache",
+    "block_keys": "kvgrove.blocks.keys",
 }
 __all__ = list(_HOMES)
 
@@ -22,6 +29,13 @@ if TYPE_CHECKING:
     from kvgrove.attn.ops import merge_states as merge_states
     from kvgrove.attn.planner import plan as plan
     from kvgrove.attn.plans import Plan as Plan
+    from kvgrove.blocks.events import AllBlocksCleared as AllBlocksCleared
+    from kvgrove.blocks.events import BlockRemoved as BlockRemoved
+    from kvgrove.blocks.events import BlockStored as BlockStored
+    from kvgrove.blocks.keys import block_keys as block_keys
+    from kvgrove.blocks.limits import OutOfBlocksError as OutOfBlocksError
+    from kvgrove.blocks.pool import BlockPool as BlockPool
+    from kvgrove.blocks.prefix_cache import PrefixCache as PrefixCache
 else:
 
     def __getattr__(name: str) -> Any:

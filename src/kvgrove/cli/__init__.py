@@ -7,6 +7,9 @@ import typer
 
 from kvgrove.cli.attention import bench_attention
 from kvgrove.cli.explain import explain
+from kvgrove.cli.number_lists import NumberListCommand
+from kvgrove.cli.pool import pool
+from kvgrove.cli.replay import replay
 from kvgrove.cli.terminal import say
 
 app = typer.Typer(
@@ -19,6 +22,8 @@ bench = typer.Typer(help="Time kvgrove beside its peers.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 app.command("explain")(explain)
 bench.command("attention")(bench_attention)
+bench.command(cls=NumberListCommand)(pool)
+app.command(cls=NumberListCommand)(replay)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
