@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import typer
 
+from kvgrove.cli import bench_cache, bench_rope
+from kvgrove.cli.lists import ListCommand
 from kvgrove.cli.terminal import say
 
 app = typer.Typer(
@@ -15,6 +17,11 @@ app = typer.Typer(
 )
 bench = typer.Typer(help="Time kvgrove beside its peers.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
+bench.command(cls=ListCommand)(bench_cache.gather)
+bench.command(cls=ListCommand)(bench_cache.append)
+bench.command()(bench_cache.cache)
+bench.command(cls=ListCommand)(bench_rope.mrope)
+bench.command(cls=ListCommand)(bench_rope.rope_and_cache)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,0 +1,130 @@
+"""The ops that move single tokens in and out of a paged cache.
+
+Slot s is offset s % block_size of block s // block_size. A negative slot is skipped. Keys and
+values may have any strides, and more rows than there are slots; the extra rows are left alone.
+"""
+
+from torch import Tensor
+
+from kvgrove.cache import layouts
+from kvgrove.cache.fp8 import Scale, choose_encoding
+from kvgrove.cache.indices import Slots, check_slots
+from kvgrove.cache.layouts import CACHE_DTYPES, Cache, Names
+from kvgrove.cache.transfer import check_tokens, gather, write
+from kvgrove.runtime.checks import check_tensor, check_writable
+
+_KEY_VALUE = ("key", "value")
+
+
+def reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Slots,
+    kv_cache_dtype: str = "auto",
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+) -> None:
+    """Write `key` and `value`, each [tokens, heads, dim], into an x-packed cache.
+
+    `key_cache` is [blocks, heads, dim / x, block_size, x] and `value_cache` is
+    [blocks, heads, dim, block_size]. The other arguments are as in `reshape_and_cache_flash`.
+    """
+    cache = layouts.packed_cache(key_cache, value_cache)
+    _write(key, value, cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
+
+
+def reshape_and_cache_flash(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Slots,
+    kv_cache_dtype: str = "auto",
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+) -> None:
+    """Write `key` and `value`, each [tokens, heads, dim], at the slots in `slot_mapping`.
+
+    The caches are shaped [blocks, block_size, heads, dim], with NHD, HND or fused strides.
+    `kv_cache_dtype="auto"` copies bits. "fp8", "fp8_e4m3" and "fp8_e5m2" store value / scale,
+    saturating; a scale is a number, or a float32 tensor with one element or one for each head.
+    """
+    cache = layouts.nhd_cache(key_cache, value_cache)
+    _write(key, value, cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
+
+
+def concat_and_cache_mla(
+    kv_c: Tensor,
+    k_pe: Tensor,
+    kv_cache: Tensor,
+    slot_mapping: Slots,
+    kv_cache_dtype: str = "auto",
+    scale: Scale = None,
+) -> None:
+    """Write `kv_c` [tokens, latent_dim] and `k_pe` [tokens, rotary_dim] side by side.
+
+    `kv_cache` is [blocks, block_size, latent_dim + rotary_dim]. One scale serves both parts.
+    """
+    names = ("kv_c", "k_pe")
+    cache = layouts.joined_mla_cache("kv_cache", kv_cache, *_mla_widths(names, kv_c, k_pe))
+    _write(kv_c, k_pe, cache, slot_mapping, kv_cache_dtype, scale, scale, names, ("scale", "scale"))
+
+
+def gather_cached_kv(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor | None,
+    slot_mapping: Slots,
+    kv_cache_dtype: str = "auto",
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+) -> None:
+    """Read the slots in `slot_mapping` into `key` and `value`, undoing any FP8 scale.
+
+    The caches are as any of the writes takes them, and their rank tells the layout. For MLA, `key`
+    gets the latent and `value` the rotary part. Pass the two parts of the cache, or pass it whole
+    with `value_cache=None`; `k_scale` then serves both unless `v_scale` is given.
+    """
+    if value_cache is None:
+        widths = _mla_widths(_KEY_VALUE, key, value)
+        cache = layouts.joined_mla_cache("key_cache", key_cache, *widths)
+        v_scale = k_scale if v_scale is None else v_scale
+    elif isinstance(key_cache, Tensor) and key_cache.ndim == 3:
+        cache = layouts.split_mla_cache(key_cache, value_cache)
+    else:
+        cache = layouts.headed_cache(key_cache, value_cache)
+    slots = check_slots(slot_mapping, cache)
+    check_tokens(_KEY_VALUE, key, value, cache, slots.numel())
+    check_writable("key", key)
+    check_writable("value", value)
+    encoding = choose_encoding("key", key.dtype, cache, kv_cache_dtype, k_scale, v_scale)
+    gather(key, value, cache, slots, encoding)
+
+
+def _write(
+    key: Tensor,
+    value: Tensor,
+    cache: Cache,
+    slot_mapping: Slots,
+    kv_cache_dtype: str,
+    k_scale: Scale,
+    v_scale: Scale,
+    names: Names = _KEY_VALUE,
+    scale_names: Names = ("k_scale", "v_scale"),
+) -> None:
+    slots = check_slots(slot_mapping, cache)
+    check_tokens(names, key, value, cache, slots.numel())
+    encoding = choose_encoding(
+        names[0], key.dtype, cache, kv_cache_dtype, k_scale, v_scale, scale_names
+    )
+    write(key, value, cache, slots, encoding)
+
+
+def _mla_widths(names: Names, latent: Tensor, rotary: Tensor) -> tuple[int, int]:
+    for name, part in zip(names, (latent, rotary), strict=True):
+        if not isinstance(part, Tensor) or part.ndim not in (2, 3):  # 3: with an axis of one head
+            check_tensor(name, part, ("tokens", "width"), CACHE_DTYPES)
+    return latent.shape[-1], rotary.shape[-1]

@@ -1,0 +1,121 @@
+"""The one write and the one gather: their shared checks, their dispatch and their twins."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvgrove.cache.fp8 import Encoding, as_bytes, decode, encode
+from kvgrove.cache.layouts import CACHE_DTYPES, Cache, Layout, Names
+from kvgrove.runtime.backend import load_kernels, uses_triton
+from kvgrove.runtime.checks import check_tensor
+
+
+class PageTable(NamedTuple):
+    """Slots given indirectly: request r owns pages[starts[r] : starts[r + 1]], in order."""
+
+    requests: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    pages: Tensor
+    starts: Tensor  # [requests + 1]
+
+    def slots(self, cache: Cache) -> Tensor:
+        """Each token's slot, or -1 where its request, position or page does not exist."""
+        requests, positions, pages, starts = (indices.long() for indices in self)
+        if len(pages) == 0 or len(starts) < 2:
+            return torch.full_like(requests, -1)
+        block_size = cache.k_layout.block_size
+        request = requests.clamp(0, len(starts) - 2)
+        wanted = starts[request] + positions // block_size
+        entry = wanted.clamp(0, len(pages) - 1)
+        page = pages[entry]
+        found = (request == requests) & (positions >= 0) & (entry == wanted)
+        found &= (entry < starts[request + 1]) & (page >= 0) & (page < cache.num_blocks)
+        return torch.where(found, page * block_size + positions % block_size, -1)
+
+
+def check_tokens(names: Names, key: Tensor, value: Tensor, cache: Cache, count: int) -> None:
+    """Require at least `count` rows of K and V that fit `cache`, with or without a head axis."""
+    check_rows(names[0], key, cache.k_layout, CACHE_DTYPES, cache.device, count)
+    check_rows(names[1], value, cache.v_layout, (key.dtype,), cache.device, count)
+
+
+def check_rows(
+    name: str,
+    rows: Tensor,
+    layout: Layout,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+    count: int,
+) -> None:
+    flat = isinstance(rows, Tensor) and rows.ndim == 2
+    row = (layout.heads * layout.dim,) if flat else (layout.heads, layout.dim)
+    check_tensor(name, rows, ("tokens", *row), dtypes, device)
+    if rows.shape[0] < count:
+        raise ValueError(f"{name} must have a row for each of {count} slots, got {len(rows)} rows")
+
+
+def write(
+    key: Tensor, value: Tensor, cache: Cache, where: Tensor | PageTable, encoding: Encoding
+) -> None:
+    """Store checked rows at their slots."""
+    if uses_triton(cache.device):
+        load_kernels("kvgrove.cache.kernels.tokens").write(key, value, cache, where, encoding)
+    else:
+        slots = where.slots(cache) if isinstance(where, PageTable) else where
+        write_torch(key, value, cache, slots, encoding)
+
+
+def gather(key: Tensor, value: Tensor, cache: Cache, slots: Tensor, encoding: Encoding) -> None:
+    """Fill checked rows from their slots."""
+    if uses_triton(cache.device):
+        load_kernels("kvgrove.cache.kernels.tokens").gather(key, value, cache, slots, encoding)
+    else:
+        gather_torch(key, value, cache, slots, encoding)
+
+
+@torch.no_grad()
+def write_torch(
+    key: Tensor, value: Tensor, cache: Cache, slots: Tensor, encoding: Encoding
+) -> None:
+    tokens, place = _locate(slots, cache)
+    for rows, stored, scales, scale in _sides(key, value, cache, encoding):
+        picked = rows[tokens]
+        if encoding.fp8 is not None:
+            picked = encode(picked, encoding.fp8, scales, scale)
+        stored[place] = picked.unflatten(2, stored.shape[3:])
+
+
+@torch.no_grad()
+def gather_torch(
+    key: Tensor, value: Tensor, cache: Cache, slots: Tensor, encoding: Encoding
+) -> None:
+    tokens, place = _locate(slots, cache)
+    for rows, stored, scales, scale in _sides(key, value, cache, encoding):
+        picked = stored[place].flatten(2)
+        if encoding.fp8 is not None:
+            picked = decode(picked, encoding.fp8, scales, scale).to(rows.dtype)
+        rows[tokens] = picked
+
+
+def _locate(slots: Tensor, cache: Cache) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """The tokens whose slot exists, and the block and offset of each."""
+    slots = slots.long()
+    (tokens,) = torch.where((slots >= 0) & (slots < cache.num_slots))
+    block_size = cache.k_layout.block_size
+    return tokens, (slots[tokens] // block_size, slots[tokens] % block_size)
+
+
+def _sides(
+    key: Tensor, value: Tensor, cache: Cache, encoding: Encoding
+) -> list[tuple[Tensor, Tensor, Tensor | None, float]]:
+    """For K and for V: its rows as [tokens, heads, dim], its view of the cache, and its scales."""
+    sides = (
+        (key, cache.k, cache.k_layout, encoding.k_scales, encoding.k_scale),
+        (value, cache.v, cache.v_layout, encoding.v_scales, encoding.v_scale),
+    )
+    found = []
+    for rows, stored, layout, scales, scale in sides:
+        by_head = as_bytes(rows).view(len(rows), layout.heads, layout.dim)
+        found.append((by_head, layout.view(as_bytes(stored)), scales, scale))
+    return found

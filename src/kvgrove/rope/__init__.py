@@ -1,0 +1,1 @@
+"""Rotary position embeddings, alone or fused with the cache write."""

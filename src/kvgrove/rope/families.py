@@ -1,0 +1,59 @@
+"""What a `model_type` says about the rotation, and its config does not."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# These pair neighbouring channels, as GPT-J does.
+NEIGHBOUR_PAIRS = frozenset(
+    {"blt", "blt_local_decoder", "blt_local_encoder", "blt_patcher", "codegen", "cohere", "cohere2"}
+    | {"cohere2_moe", "ernie4_5", "ernie4_5_moe", "glm", "glm4", "glm4v", "glm_ocr", "gptj"}
+    | {"helium", "llama4", "moonshine", "moonshine_streaming"}
+)
+
+# Latent attention pairs neighbouring channels too, except in these.
+LATENT_NEOX = frozenset({"hy_v4", "minicpm3"})
+
+# These rotate in ways of their own: backwards, from the far end, or with reordered frequencies.
+UNSUPPORTED = frozenset(
+    {"chatglm", "cohere_compass", "deepseek_v4", "ernie4_5_vl_moe", "ernie4_5_moe_vl"}
+    | {"hunyuan_vl", "nanochat", "neomme"}
+)
+
+# In these, rope_scaling applies only to the layers with full attention.
+SLIDING_UNSCALED = frozenset({"gemma3", "gemma3n", "olmo3"})
+
+_USUAL = {"rope_theta": 10_000.0}
+_QWEN2_VL = {"rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+_QWEN3_VL = {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
+_QWEN3_5 = {"mrope_section": [11, 11, 10], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+_GLM_VL = {"mrope_section": [8, 12, 12]}
+_HALF = {**_USUAL, "partial_rotary_factor": 0.5}
+_QUARTER = {**_USUAL, "partial_rotary_factor": 0.25}
+_GEMMA3 = {"rope_theta": 1e6, "rope_local_base_freq": 10_000.0, "head_dim": 256}
+_SEVEN_BILLION = {**_USUAL, "hidden_size": 4096, "num_attention_heads": 32}
+
+# Older checkpoints, and the text_config of newer ones, leave out what equals the family's default.
+DEFAULTS: Mapping[str, Mapping[str, Any]] = {
+    **dict.fromkeys(["llama", "mistral", "qwen2"], _SEVEN_BILLION),
+    **dict.fromkeys(["codegen", "deepseek_v2", "deepseek_v3", "falcon", "gptj", "phi3"], _USUAL),
+    **dict.fromkeys(["cohere2", "granite", "olmo", "olmo2", "qwen2_moe", "starcoder2"], _USUAL),
+    **dict.fromkeys(
+        ["bamba", "glm4_moe", "nemotron", "persimmon", "phi", "recurrent_gemma"], _HALF
+    ),
+    **dict.fromkeys(["gpt_neox", "stablelm"], _QUARTER),
+    **dict.fromkeys(["glm", "glm4"], _HALF | {"head_dim": 128}),
+    **dict.fromkeys(["gemma", "gemma2"], _USUAL | {"head_dim": 256}),
+    **dict.fromkeys(["gemma3", "gemma3n"], _GEMMA3),
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen2_5_omni"], _QWEN2_VL),
+    **dict.fromkeys(["qwen3_vl_moe", "qwen3_omni_moe", "qwen3_omni_moe_talker"], _QWEN3_VL),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _QWEN3_5 | {"head_dim": 256}),
+    **dict.fromkeys(["glm4v", "glm_image", "glm_ocr"], _GLM_VL),
+    "cosmos3_edge": _QWEN3_VL | {"head_dim": 128},
+    "glm4v_moe": _GLM_VL | _HALF,
+    "mixtral": {"rope_theta": 1e6},
+    "paddleocr_vl": {"mrope_section": [16, 24, 24], "head_dim": 128},
+    "qwen3": _USUAL | {"head_dim": 128},
+    "qwen3_next": _QUARTER | {"head_dim": 256},
+    "qwen3_vl": _QWEN3_VL | {"head_dim": 128},
+    "qwen4_exp": {"mrope_section": [11, 11, 10], "mrope_interleaved": True, "head_dim": 256},
+}

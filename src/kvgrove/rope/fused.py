@@ -1,0 +1,71 @@
+"""Everything between a QKV projection and attention, in one launch."""
+
+from torch import Tensor
+
+from kvgrove.cache.fp8 import Scale, choose_encoding
+from kvgrove.cache.indices import Slots, check_slots
+from kvgrove.cache.layouts import headed_cache
+from kvgrove.cache.transfer import check_rows, write_torch
+from kvgrove.rope.module import RotaryEmbedding, check_in_place
+from kvgrove.rope.rotation import Norm, rotate_in_place_torch
+from kvgrove.runtime.backend import load_kernels, uses_triton
+from kvgrove.runtime.checks import FLOAT_DTYPES, check_float, check_tensor
+
+
+def rope_and_cache(
+    rope: RotaryEmbedding,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Slots,
+    kv_cache_dtype: str = "auto",
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    *,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    """Normalise and rotate `query` and `key` in place, then write `key` and `value` to the cache.
+
+    `positions` is [tokens], or [3, tokens] for M-RoPE. The tensors are [tokens, heads, dim] or
+    [tokens, heads * dim]. A norm weight, [head_size], turns on an RMSNorm over each head. The
+    cache arguments are those of `reshape_and_cache_flash` or `reshape_and_cache`. Tokens with no
+    slot are rotated but not cached. Returns `query` and `key`.
+    """
+    if not isinstance(rope, RotaryEmbedding):
+        raise TypeError(f"rope must come from get_rope or rope_from_config, got {type(rope)}")
+    if key is None:
+        raise TypeError("key must be a torch.Tensor, got NoneType")
+    if rope._check(positions, query, key, None)[1]:
+        raise ValueError(f"positions must have shape [tokens], got {list(positions.shape)}")
+    check_in_place(query, key)
+    cache = headed_cache(key_cache, value_cache)
+    device, size, dtype = cache.device, rope.head_size, key.dtype
+    if cache.k_layout.dim != size:
+        raise ValueError(f"key_cache must hold heads of size {size}, got {cache.k_layout.dim}")
+    slots = check_slots(slot_mapping, cache)
+    count = slots.numel()
+    check_rows("key", key, cache.k_layout, FLOAT_DTYPES, device, count)
+    check_rows("value", value, cache.v_layout, (dtype,), device, count)
+    encoding = choose_encoding("key", dtype, cache, kv_cache_dtype, k_scale, v_scale)
+    if q_norm_weight is not None:
+        check_tensor("q_norm_weight", q_norm_weight, (size,), FLOAT_DTYPES, device)
+        q_norm_weight = q_norm_weight.contiguous()
+    if k_norm_weight is not None:
+        check_tensor("k_norm_weight", k_norm_weight, (size,), FLOAT_DTYPES, device)
+        k_norm_weight = k_norm_weight.contiguous()
+    if (eps := check_float("eps", eps)) < 0:
+        raise ValueError(f"eps must be 0 or more, got {eps}")
+
+    norm = Norm(q_norm_weight, k_norm_weight, eps)
+    rotation = (positions, rope._waves(positions), rope._pairing, query, key, norm)
+    if uses_triton(device):
+        load_kernels("kvgrove.rope.kernels").rotate(*rotation, (value, cache, slots), encoding)
+    else:
+        rotate_in_place_torch(*rotation)
+        write_torch(key, value, cache, slots, encoding)
+    return query, key

@@ -1,0 +1,175 @@
+"""Each scaling type's frequencies and amplitude, in float32 as transformers computes them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kvgrove.rope.settings import Settings, check_positive
+from kvgrove.runtime.checks import check_float
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """`table` is the waves, [2, pairs]: frequencies, then amplitudes.
+
+    Where they depend on the sequence's length, `at_length(table, length)` gives them. It takes the
+    length as a tensor, so that the host never waits for it.
+    """
+
+    table: Tensor
+    at_length: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def fixed_at(self, length: int) -> "Spectrum":
+        if self.at_length is None:
+            return self
+        return Spectrum(self.at_length(self.table, torch.tensor(length, device="cpu")))
+
+
+@dataclass(frozen=True)
+class _Unscaled:
+    width: int
+    base: float
+    max_position: int
+
+    def exponents(self) -> Tensor:
+        return torch.arange(0, self.width, 2, dtype=torch.float32, device="cpu") / self.width
+
+    def periods(self) -> Tensor:
+        """Positions per radian, for each pair."""
+        return torch.pow(self.base, self.exponents())
+
+
+def build_spectrum(settings: Settings, width: int, max_position: int) -> Spectrum:
+    """Take the keys that set the frequencies out of `settings`."""
+    if settings.kind not in _TYPES:
+        known = ", ".join(map(repr, _TYPES))
+        raise ValueError(f"rope_type must be one of {known}, got {settings.kind!r}")
+    rope = _Unscaled(width, settings.positive("rope_theta", 10_000.0), max_position)
+    spectrum = _TYPES[settings.kind](settings, rope)
+    settings.take(_ORIGINAL)  # for the types that have not read it, it only describes the model
+    return spectrum
+
+
+def _waves(frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
+    return torch.stack([frequencies, torch.full_like(frequencies, amplitude)])
+
+
+def _default(settings: Settings, rope: _Unscaled) -> Spectrum:
+    if (factor := settings.take("factor", 1)) != 1:
+        raise ValueError(f"factor={factor!r} needs a rope_type that scales, got 'default'")
+    return Spectrum(_waves(1 / rope.periods()))
+
+
+def _linear(settings: Settings, rope: _Unscaled) -> Spectrum:
+    return Spectrum(_waves(1 / rope.periods() / settings.positive("factor")))
+
+
+def _dynamic(settings: Settings, rope: _Unscaled) -> Spectrum:
+    if rope.width == 2:
+        raise ValueError("rope_type 'dynamic' needs a rotary_dim of at least 4, got 2")
+    power = rope.width / (rope.width - 2)
+    if "alpha" in settings:
+        for outranked in ("factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"):
+            settings.take(outranked)  # HunYuan's configs carry these, and its model reads none
+        base = rope.base * settings.positive("alpha") ** power
+        return Spectrum(_waves(1 / torch.pow(base, rope.exponents())))
+    is_fixed = "max_trained_positions" in settings
+    trained = settings.positive("max_trained_positions", rope.max_position)
+    grow = partial(_grow_base, rope.base, settings.positive("factor"), trained, power)
+    spectrum = Spectrum(_waves(rope.exponents()), grow)
+    return spectrum.fixed_at(rope.max_position) if is_fixed else spectrum
+
+
+def _grow_base(
+    base: float, factor: float, trained: float, power: float, table: Tensor, length: Tensor
+) -> Tensor:
+    exponents, amplitudes = table
+    stretch = (factor * length.float() / trained - (factor - 1)).clamp(min=1)
+    return torch.stack([1 / (base * stretch**power) ** exponents, amplitudes])
+
+
+def _llama3(settings: Settings, rope: _Unscaled) -> Spectrum:
+    factor, original = settings.positive("factor"), settings.positive(_ORIGINAL, rope.max_position)
+    low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
+    if high < low:
+        raise ValueError(f"high_freq_factor must be at least low_freq_factor, {low}, got {high}")
+    frequencies = 1 / rope.periods()
+    turns = original / (math.tau / frequencies)  # within the original context
+    kept = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns > high).float()
+    return Spectrum(_waves((1 - kept) * frequencies / factor + kept * frequencies))
+
+
+def _yarn(settings: Settings, rope: _Unscaled) -> Spectrum:
+    original = settings.positive(_ORIGINAL, rope.max_position)
+    factor = settings.positive("factor", rope.max_position / original)
+    if rope.base == 1:
+        raise ValueError(f"rope_type {settings.kind!r} needs a rope_theta other than 1")
+    settings.take("finetuned")
+    for key in ("attn_factor", "extrapolation_factor"):
+        if (value := settings.take(key, 1)) != 1:
+            raise ValueError(
+                f"{key} must be 1, got {value!r}: some engines apply it and transformers does not. "
+                "Remove it; attention_factor sets the amplitude."
+            )
+
+    def pair_that_turns(times: float) -> float:
+        return rope.width * math.log(original / (times * math.tau)) / (2 * math.log(rope.base))
+
+    first = pair_that_turns(check_positive("beta_fast", settings.take("beta_fast") or 32))
+    last = pair_that_turns(check_positive("beta_slow", settings.take("beta_slow") or 1))
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.width - 1)
+    pair = torch.arange(rope.width // 2, dtype=torch.float32, device="cpu")
+    kept = 1 - ((pair - first) / (last - first or 0.001)).clamp(0, 1)
+    periods = rope.periods()
+    frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
+    return Spectrum(_waves(frequencies, _yarn_amplitude(settings, factor)))
+
+
+def _yarn_amplitude(settings: Settings, factor: float) -> float:
+    deepseek = settings.kind == "deepseek_yarn"
+    above = check_float("mscale", settings.take("mscale", 1 if deepseek else 0))
+    below = check_float("mscale_all_dim", settings.take("mscale_all_dim", 0))
+    if not deepseek and not (above and below):
+        above, below = 1, 0
+    growth = 0.1 * math.log(max(factor, 1))
+    return settings.positive("attention_factor", (1 + growth * above) / (1 + growth * below))
+
+
+def _longrope(settings: Settings, rope: _Unscaled) -> Spectrum:
+    original = settings.positive(_ORIGINAL, rope.max_position)
+    factor = settings.positive("factor", rope.max_position / original)
+    usual = math.sqrt(1 + math.log(factor) / math.log(original)) if min(factor, original) > 1 else 1
+    amplitude = settings.positive("attention_factor", usual)
+    tables = []
+    for reach in ("short", "long"):
+        name, pairs = f"{reach}_factor", rope.width // 2
+        factors = settings.take(name)
+        if not isinstance(factors, Sequence) or len(factors) != pairs:
+            raise ValueError(f"{name} must be a list of {pairs} numbers, got {factors!r:.60}")
+        periods = rope.periods()
+        periods *= periods.new_tensor([check_positive(name, number) for number in factors])
+        tables.append(_waves(1 / periods, settings.positive(f"{reach}_mscale", amplitude)))
+    return Spectrum(torch.stack(tables), partial(_short_or_long, int(original)))
+
+
+def _short_or_long(original: int, table: Tensor, length: Tensor) -> Tensor:
+    return torch.where(length > original, table[1], table[0])
+
+
+_TYPES: dict[str, Callable[[Settings, _Unscaled], Spectrum]] = {
+    "default": _default,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "yarn": _yarn,
+    "deepseek_yarn": _yarn,
+    "llama3": _llama3,
+    "longrope": _longrope,
+}
