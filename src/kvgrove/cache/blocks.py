@@ -1,7 +1,7 @@
 """The ops that copy whole blocks. A cache here is any tensor whose first axis counts blocks."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.cache.indices import as_indices, capturing, checkable, upload
-from kvgrove.runtime.backend import interpreting, load_kernels, uses_triton
+from kvgrove.runtime.backend import interpreting, uses_triton
 from kvgrove.runtime.checks import check_int, check_writable
+from kvgrove.runtime.repeat import Launch, Repeatable
 
 BlockMapping = (
     Tensor | NDArray[np.integer[Any]] | Sequence[Sequence[int]] | Mapping[int, int | Sequence[int]]
@@ -27,28 +28,41 @@ def copy_blocks(
     with no separate V, such as MLA's, pass an empty `value_caches`.
     """
     for name, layers in (("key_caches", key_caches), ("value_caches", value_caches)):
-        if not isinstance(layers, list | tuple):
+        if not isinstance(layers, (list, tuple)):
             raise TypeError(f"{name} must be a list of tensors, got {type(layers).__name__}")
-        for layer, cache in enumerate(layers):
-            _check_cache(f"{name}[{layer}]", cache, written=True)
     if value_caches and len(value_caches) != len(key_caches):
         raise ValueError(
             f"value_caches must be empty or have {len(key_caches)} layers, as key_caches has, "
             f"got {len(value_caches)}"
         )
-    if not (caches := [*key_caches, *value_caches]):
-        return
-    device = caches[0].device
-    if strays := [cache.device for cache in caches if cache.device != device]:
-        raise ValueError(f"key_caches and value_caches must all be on {device}, got {strays[0]}")
-    num_blocks = min([cache.shape[0] for cache in caches])
-    pairs = _check_pairs(block_mapping, device, num_blocks, num_blocks, same_cache=True)
+    if caches := (*key_caches, *value_caches):
+        # The kernel takes the caches by address, so the addresses tell one call from another.
+        addresses = tuple([cache.data_ptr() for cache in caches if isinstance(cache, Tensor)])
+        _copy_within(block_mapping, len(key_caches), addresses, *caches)
 
-    if _kernel_serves(device, pairs):
-        kernels = load_kernels("kvgrove.cache.kernels.blocks")
-        kernels.copy_within(caches, upload("block_mapping", pairs, device))
-    else:
+
+@Repeatable
+def _copy_within(
+    block_mapping: BlockMapping, layers: int, _addresses: tuple[int, ...], *caches: Tensor
+) -> Launch | None:
+    for index, cache in enumerate(caches):
+        name = f"{'value' if index >= layers else 'key'}_caches[{index % layers}]"
+        _check_cache(name, cache, written=True)
+        if cache.device != caches[0].device:
+            raise ValueError(f"{name} must be on device {caches[0].device}, got {cache.device}")
+    device, num_blocks = caches[0].device, min(cache.shape[0] for cache in caches)
+    pairs = _check_pairs(block_mapping, device, num_blocks, num_blocks, same_cache=True)
+    if not _kernel_serves(device, pairs):
         copy_torch([(cache, cache) for cache in caches], pairs)
+        return None
+    from kvgrove.cache.kernels.blocks import copy_within
+
+    launches = copy_within(caches, upload("block_mapping", pairs, device))
+    if len(launches) == 1:
+        return launches[0]
+    for launch in launches:
+        launch.run()
+    return None
 
 
 def swap_blocks(
@@ -63,10 +77,19 @@ def swap_blocks(
     treat two contiguous tensors as runs of blocks of that size. Either may be on the host. The
     copy is queued on the current stream: until that has run, keep a pinned tensor alive and unread.
     """
+    if block_mapping is None:
+        block_mapping, block_size_in_bytes = cast(BlockMapping, block_size_in_bytes), None
+    places = tuple([(t.data_ptr(), _is_pinned(t)) for t in (src, dst) if isinstance(t, Tensor)])
+    _swap(block_mapping, places, src, dst, block_size_in_bytes)
+
+
+@Repeatable
+def _swap(
+    mapping: BlockMapping, _places: object, src: Tensor, dst: Tensor, block_size_in_bytes: object
+) -> Launch | None:
     _check_cache("src", src, written=False)
     _check_cache("dst", dst, written=True)
-    mapping: object = block_size_in_bytes if block_mapping is None else block_mapping
-    if block_mapping is not None and block_size_in_bytes is not None:
+    if block_size_in_bytes is not None:
         size = check_int("block_size_in_bytes", block_size_in_bytes, 1)
         src, dst = _as_byte_blocks("src", src, size), _as_byte_blocks("dst", dst, size)
     if dst.dtype != src.dtype:
@@ -81,11 +104,12 @@ def swap_blocks(
     same_cache = src.data_ptr() == dst.data_ptr()
     pairs = _check_pairs(mapping, device, src_blocks, dst_blocks, same_cache)
 
-    if _kernel_serves(device, pairs) and (far.device == device or far.is_pinned()):
-        kernels = load_kernels("kvgrove.cache.kernels.blocks")
-        kernels.copy_between(src, dst, upload("block_mapping", pairs, device))
-    else:
-        copy_torch([(src, dst)], pairs)
+    if _kernel_serves(device, pairs) and (far.device == device or _is_pinned(far)):
+        from kvgrove.cache.kernels.blocks import copy_between
+
+        return copy_between(src, dst, upload("block_mapping", pairs, device))
+    copy_torch([(src, dst)], pairs)
+    return None
 
 
 @torch.no_grad()
@@ -105,6 +129,10 @@ def copy_torch(routes: Iterable[tuple[Tensor, Tensor]], pairs: Tensor) -> None:
         on_gpu = source.is_cuda or target.is_cuda
         for old, new, count in runs:
             target[new : new + count].copy_(source[old : old + count], non_blocking=on_gpu)
+
+
+def _is_pinned(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_pinned()
 
 
 def _kernel_serves(device: torch.device, pairs: Tensor) -> bool:

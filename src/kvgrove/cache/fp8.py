@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvgrove.cache.layouts import Cache, Names
+from kvgrove.cache.layouts import Cache
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_float
 
 Scale = Tensor | float | None
@@ -38,7 +38,7 @@ def choose_encoding(
     kv_cache_dtype: str,
     k_scale: Scale,
     v_scale: Scale,
-    scale_names: Names = ("k_scale", "v_scale"),
+    k_scale_name: str = "k_scale",
 ) -> Encoding:
     """The conversion between `cache` and the tokens called `name`, which have `dtype`."""
     stored = cache.k.dtype
@@ -62,8 +62,8 @@ def choose_encoding(
         raise TypeError(f"{name} must be float16, bfloat16, float32 or {fp8}, got {dtype}")
     return Encoding(
         fp8,
-        *_check_scale(scale_names[0], k_scale, cache),
-        *_check_scale(scale_names[1], v_scale, cache),
+        *_check_scale(k_scale_name, k_scale, cache),
+        *_check_scale("v_scale", v_scale, cache),
     )
 
 

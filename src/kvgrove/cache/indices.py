@@ -1,6 +1,5 @@
 """Slots and block ids. On the host they are checked; on a GPU the kernels skip the bad ones."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from kvgrove.cache.layouts import Cache
 from kvgrove.runtime.checks import check_tensor
+from kvgrove.runtime.repeat import checking_indices
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 Slots = Tensor | NDArray[np.integer[Any]] | Sequence[int]
@@ -25,10 +25,7 @@ def capturing(device: torch.device) -> bool:
 
 def checkable(indices: Tensor) -> bool:
     """Whether to read `indices`: always on the host, and on a GPU if the debug switch is on."""
-    if indices.is_cpu:
-        return True
-    switch = os.environ.get("KVGROVE_CHECK_INDICES", "0")
-    return switch not in ("0", "") and not capturing(indices.device)
+    return indices.is_cpu or (checking_indices() and not capturing(indices.device))
 
 
 def as_indices(name: str, value: Any, shape: Sequence[int | str], device: torch.device) -> Tensor:

@@ -4,6 +4,8 @@ Slot s is offset s % block_size of block s // block_size. A negative slot is ski
 values may have any strides, and more rows than there are slots; the extra rows are left alone.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from kvgrove.cache import layouts
@@ -12,6 +14,7 @@ from kvgrove.cache.indices import Slots, check_slots
 from kvgrove.cache.layouts import CACHE_DTYPES, Cache, Names
 from kvgrove.cache.transfer import check_tokens, gather, write
 from kvgrove.runtime.checks import check_tensor, check_writable
+from kvgrove.runtime.repeat import Launch, Repeatable
 
 _KEY_VALUE = ("key", "value")
 
@@ -31,8 +34,8 @@ def reshape_and_cache(
     `key_cache` is [blocks, heads, dim / x, block_size, x] and `value_cache` is
     [blocks, heads, dim, block_size]. The other arguments are as in `reshape_and_cache_flash`.
     """
-    cache = layouts.packed_cache(key_cache, value_cache)
-    _write(key, value, cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
+    tensors = (key, value, key_cache, value_cache, k_scale, v_scale, slot_mapping)
+    _write(*tensors, kv_cache_dtype, layouts.packed_cache)
 
 
 def reshape_and_cache_flash(
@@ -51,8 +54,8 @@ def reshape_and_cache_flash(
     `kv_cache_dtype="auto"` copies bits. "fp8", "fp8_e4m3" and "fp8_e5m2" store value / scale,
     saturating; a scale is a number, or a float32 tensor with one element or one for each head.
     """
-    cache = layouts.nhd_cache(key_cache, value_cache)
-    _write(key, value, cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
+    tensors = (key, value, key_cache, value_cache, k_scale, v_scale, slot_mapping)
+    _write(*tensors, kv_cache_dtype, layouts.nhd_cache)
 
 
 def concat_and_cache_mla(
@@ -67,9 +70,7 @@ def concat_and_cache_mla(
 
     `kv_cache` is [blocks, block_size, latent_dim + rotary_dim]. One scale serves both parts.
     """
-    names = ("kv_c", "k_pe")
-    cache = layouts.joined_mla_cache("kv_cache", kv_cache, *_mla_widths(names, kv_c, k_pe))
-    _write(kv_c, k_pe, cache, slot_mapping, kv_cache_dtype, scale, scale, names, ("scale", "scale"))
+    _write_mla(kv_c, k_pe, kv_cache, kv_cache, scale, scale, slot_mapping, kv_cache_dtype)
 
 
 def gather_cached_kv(
@@ -88,10 +89,65 @@ def gather_cached_kv(
     gets the latent and `value` the rotary part. Pass the two parts of the cache, or pass it whole
     with `value_cache=None`; `k_scale` then serves both unless `v_scale` is given.
     """
-    if value_cache is None:
+    if joined := value_cache is None:
+        v_scale = k_scale if v_scale is None else v_scale
+    caches = (key_cache, key_cache if value_cache is None else value_cache)
+    _gather(key, value, *caches, k_scale, v_scale, slot_mapping, kv_cache_dtype, joined)
+
+
+@Repeatable
+def _write(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    k_scale: Scale,
+    v_scale: Scale,
+    slot_mapping: Slots,
+    kv_cache_dtype: str,
+    describe: Callable[[Tensor, Tensor], Cache],
+) -> Launch | None:
+    cache = describe(key_cache, value_cache)
+    slots = check_slots(slot_mapping, cache)
+    check_tokens(_KEY_VALUE, key, value, cache, slots.numel())
+    encoding = choose_encoding("key", key.dtype, cache, kv_cache_dtype, k_scale, v_scale)
+    return write(key, value, cache, slots, encoding)
+
+
+@Repeatable
+def _write_mla(
+    kv_c: Tensor,
+    k_pe: Tensor,
+    kv_cache: Tensor,
+    _same_cache: Tensor,
+    scale: Scale,
+    _same_scale: Scale,
+    slot_mapping: Slots,
+    kv_cache_dtype: str,
+) -> Launch | None:
+    names = ("kv_c", "k_pe")
+    cache = layouts.joined_mla_cache("kv_cache", kv_cache, *_mla_widths(names, kv_c, k_pe))
+    slots = check_slots(slot_mapping, cache)
+    check_tokens(names, kv_c, k_pe, cache, slots.numel())
+    encoding = choose_encoding("kv_c", kv_c.dtype, cache, kv_cache_dtype, scale, scale, "scale")
+    return write(kv_c, k_pe, cache, slots, encoding)
+
+
+@Repeatable
+def _gather(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    k_scale: Scale,
+    v_scale: Scale,
+    slot_mapping: Slots,
+    kv_cache_dtype: str,
+    joined: bool,
+) -> Launch | None:
+    if joined:
         widths = _mla_widths(_KEY_VALUE, key, value)
         cache = layouts.joined_mla_cache("key_cache", key_cache, *widths)
-        v_scale = k_scale if v_scale is None else v_scale
     elif isinstance(key_cache, Tensor) and key_cache.ndim == 3:
         cache = layouts.split_mla_cache(key_cache, value_cache)
     else:
@@ -101,26 +157,7 @@ def gather_cached_kv(
     check_writable("key", key)
     check_writable("value", value)
     encoding = choose_encoding("key", key.dtype, cache, kv_cache_dtype, k_scale, v_scale)
-    gather(key, value, cache, slots, encoding)
-
-
-def _write(
-    key: Tensor,
-    value: Tensor,
-    cache: Cache,
-    slot_mapping: Slots,
-    kv_cache_dtype: str,
-    k_scale: Scale,
-    v_scale: Scale,
-    names: Names = _KEY_VALUE,
-    scale_names: Names = ("k_scale", "v_scale"),
-) -> None:
-    slots = check_slots(slot_mapping, cache)
-    check_tokens(names, key, value, cache, slots.numel())
-    encoding = choose_encoding(
-        names[0], key.dtype, cache, kv_cache_dtype, k_scale, v_scale, scale_names
-    )
-    write(key, value, cache, slots, encoding)
+    return gather(key, value, cache, slots, encoding)
 
 
 def _mla_widths(names: Names, latent: Tensor, rotary: Tensor) -> tuple[int, int]:

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from kvgrove.cache.fp8 import Encoding, as_bytes, decode, encode
 from kvgrove.cache.layouts import CACHE_DTYPES, Cache, Layout, Names
-from kvgrove.runtime.backend import load_kernels, uses_triton
+from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import check_tensor
+from kvgrove.runtime.repeat import Launch
 
 
 class PageTable(NamedTuple):
@@ -57,21 +58,27 @@ def check_rows(
 
 def write(
     key: Tensor, value: Tensor, cache: Cache, where: Tensor | PageTable, encoding: Encoding
-) -> None:
-    """Store checked rows at their slots."""
+) -> Launch | None:
+    """Store checked rows at their slots, or return the launch that will."""
     if uses_triton(cache.device):
-        load_kernels("kvgrove.cache.kernels.tokens").write(key, value, cache, where, encoding)
-    else:
-        slots = where.slots(cache) if isinstance(where, PageTable) else where
-        write_torch(key, value, cache, slots, encoding)
+        from kvgrove.cache.kernels import tokens
+
+        return tokens.write(key, value, cache, where, encoding)
+    slots = where.slots(cache) if isinstance(where, PageTable) else where
+    write_torch(key, value, cache, slots, encoding)
+    return None
 
 
-def gather(key: Tensor, value: Tensor, cache: Cache, slots: Tensor, encoding: Encoding) -> None:
-    """Fill checked rows from their slots."""
+def gather(
+    key: Tensor, value: Tensor, cache: Cache, slots: Tensor, encoding: Encoding
+) -> Launch | None:
+    """Fill checked rows from their slots, or return the launch that will."""
     if uses_triton(cache.device):
-        load_kernels("kvgrove.cache.kernels.tokens").gather(key, value, cache, slots, encoding)
-    else:
-        gather_torch(key, value, cache, slots, encoding)
+        from kvgrove.cache.kernels import tokens
+
+        return tokens.gather(key, value, cache, slots, encoding)
+    gather_torch(key, value, cache, slots, encoding)
+    return None
 
 
 @torch.no_grad()

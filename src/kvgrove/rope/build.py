@@ -78,8 +78,10 @@ def get_rope(
     settings.finish()
     if max_model_len is not None:
         spectrum = spectrum.fixed_at(check_int("max_model_len", max_model_len, 1))
-    _, height_pairs, width_pairs = sections or (0, 0, 0)
-    pairing = Pairing(head_size, width // 2, neox, height_pairs, width_pairs, interleaved)
+    _, *spatial = sections or (0, 0, 0)
+    pairing = Pairing(
+        head_size, width // 2, neox, bool(sections), spatial[0], spatial[1], interleaved
+    )
     return RotaryEmbedding(pairing, spectrum, sections)
 
 

@@ -6,10 +6,12 @@ from kvgrove.cache.fp8 import Scale, choose_encoding
 from kvgrove.cache.indices import Slots, check_slots
 from kvgrove.cache.layouts import headed_cache
 from kvgrove.cache.transfer import check_rows, write_torch
-from kvgrove.rope.module import RotaryEmbedding, check_in_place
-from kvgrove.rope.rotation import Norm, rotate_in_place_torch
-from kvgrove.runtime.backend import load_kernels, uses_triton
+from kvgrove.rope.checks import check_in_place, check_inputs, is_batched
+from kvgrove.rope.module import RotaryEmbedding
+from kvgrove.rope.rotation import Norm, Pairing, rotate_in_place_torch
+from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_float, check_tensor
+from kvgrove.runtime.repeat import Launch, Repeatable
 
 
 def rope_and_cache(
@@ -38,20 +40,43 @@ def rope_and_cache(
     """
     if not isinstance(rope, RotaryEmbedding):
         raise TypeError(f"rope must come from get_rope or rope_from_config, got {type(rope)}")
-    if key is None:
-        raise TypeError("key must be a torch.Tensor, got NoneType")
-    if rope._check(positions, query, key, None)[1]:
+    rotation = (positions, rope._waves(positions), query, key, q_norm_weight, k_norm_weight)
+    write = (value, key_cache, value_cache, slot_mapping, k_scale, v_scale)
+    _rotate_and_write(*rotation, *write, rope._pairing, eps, kv_cache_dtype)
+    return query, key
+
+
+@Repeatable
+def _rotate_and_write(
+    positions: Tensor,
+    waves: Tensor,
+    query: Tensor,
+    key: Tensor,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Slots,
+    k_scale: Scale,
+    v_scale: Scale,
+    pairing: Pairing,
+    eps: float,
+    kv_cache_dtype: str,
+) -> Launch | None:
+    if is_batched(positions, pairing):
         raise ValueError(f"positions must have shape [tokens], got {list(positions.shape)}")
+    check_inputs(pairing, positions, query, key)
     check_in_place(query, key)
     cache = headed_cache(key_cache, value_cache)
-    device, size, dtype = cache.device, rope.head_size, key.dtype
+    device, size = cache.device, pairing.head_size
     if cache.k_layout.dim != size:
         raise ValueError(f"key_cache must hold heads of size {size}, got {cache.k_layout.dim}")
     slots = check_slots(slot_mapping, cache)
     count = slots.numel()
     check_rows("key", key, cache.k_layout, FLOAT_DTYPES, device, count)
-    check_rows("value", value, cache.v_layout, (dtype,), device, count)
-    encoding = choose_encoding("key", dtype, cache, kv_cache_dtype, k_scale, v_scale)
+    check_rows("value", value, cache.v_layout, (key.dtype,), device, count)
+    encoding = choose_encoding("key", key.dtype, cache, kv_cache_dtype, k_scale, v_scale)
     if q_norm_weight is not None:
         check_tensor("q_norm_weight", q_norm_weight, (size,), FLOAT_DTYPES, device)
         q_norm_weight = q_norm_weight.contiguous()
@@ -62,10 +87,11 @@ def rope_and_cache(
         raise ValueError(f"eps must be 0 or more, got {eps}")
 
     norm = Norm(q_norm_weight, k_norm_weight, eps)
-    rotation = (positions, rope._waves(positions), rope._pairing, query, key, norm)
+    rotation = (positions, waves, pairing, query, key, norm)
     if uses_triton(device):
-        load_kernels("kvgrove.rope.kernels").rotate(*rotation, (value, cache, slots), encoding)
-    else:
-        rotate_in_place_torch(*rotation)
-        write_torch(key, value, cache, slots, encoding)
-    return query, key
+        from kvgrove.rope import kernels
+
+        return kernels.rotate(*rotation, (value, cache, slots), encoding)
+    rotate_in_place_torch(*rotation)
+    write_torch(key, value, cache, slots, encoding)
+    return None

@@ -25,6 +25,7 @@ from kvgrove.cache.kernels.rows import (
 from kvgrove.cache.layouts import Cache, row_strides
 from kvgrove.rope.rotation import NO_NORM, Norm, Pairing
 from kvgrove.runtime.launch import Launcher
+from kvgrove.runtime.repeat import Launch
 
 TILE_ELEMENTS = 4096
 WARPS = 4
@@ -235,18 +236,19 @@ def rotate(
     norm: Norm = NO_NORM,
     write: tuple[Tensor, Cache, Tensor] | None = None,
     encoding: Encoding = BITS,
-) -> None:
-    """Launch on checked arguments. `write` is the values, the cache and the slots."""
+) -> Launch | None:
+    """The launch for checked arguments. `write` is the values, the cache and the slots."""
     count, size, pairs = query.shape[0], pairing.head_size, pairing.pairs
     if count == 0:
-        return
+        return None
     q_heads = query.numel() // (count * size)
     k_heads = 0 if key is None else key.numel() // (count * size)
     half, rest = max(padded(pairs), 2), padded(size - 2 * pairs)
     rows = TILE_ELEMENTS // (2 * half if write is None and norm is NO_NORM else padded(size)) or 1
     *axis_stride, position_stride = positions.stride()
     tensors, scalars, layout = _NO_WRITE if write is None else _write_arguments(*write, encoding)
-    _launch(
+    return Launch(
+        _launch,
         query.device,
         (-(-count * q_heads // rows) - (-count * k_heads // rows), 1, 1),
         (positions, waves, query, key, norm.q_weight, norm.k_weight, *tensors),
@@ -258,7 +260,7 @@ def rotate(
             *(pairing, 3 if axis_stride else 1, q_heads, k_heads, rows, half, rest),
             *layout,
         ),
-        num_warps=WARPS,
+        WARPS,
     )
 
 

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from kvgrove.cache.indices import INDEX_DTYPES, capturing
+from kvgrove.cache.indices import capturing
+from kvgrove.rope.checks import check_in_place, check_inputs, is_batched
 from kvgrove.rope.rotation import Pairing, cos_sin, rotate_in_place_torch, rotate_torch
 from kvgrove.rope.scaling import Spectrum
-from kvgrove.runtime.backend import load_kernels, uses_triton
-from kvgrove.runtime.checks import FLOAT_DTYPES, check_tensor, check_writable
+from kvgrove.runtime.backend import uses_triton
+from kvgrove.runtime.repeat import Launch, Repeatable
 
 Rotated = tuple[Tensor, Tensor | None]
 
@@ -44,7 +45,8 @@ class RotaryEmbedding(torch.nn.Module):
         offsets: Tensor | None = None,
     ) -> Rotated:
         """Return rotated copies, computed by PyTorch."""
-        positions, batched = self._check(positions, query, key, offsets)
+        positions = check_inputs(self._pairing, positions, query, key, offsets)
+        batched = is_batched(positions, self._pairing)
         flat = positions.flatten() if batched else positions
         cos, sin = cos_sin(flat, self._waves(positions), self._pairing)
 
@@ -62,21 +64,20 @@ class RotaryEmbedding(torch.nn.Module):
         offsets: Tensor | None = None,
     ) -> Rotated:
         """Rotate `query` and `key` in place, on any device, and return them."""
-        positions, batched = self._check(positions, query, key, offsets)
-        check_in_place(query, key)
-        waves, pairing = self._waves(positions), self._pairing
-        triton = uses_triton(query.device)
-        rotate = load_kernels("kvgrove.rope.kernels").rotate if triton else rotate_in_place_torch
+        pairing = self._pairing
+        batched = is_batched(positions, pairing)
+        if batched or offsets is not None:
+            positions = check_inputs(pairing, positions, query, key, offsets)
+            check_in_place(query, key)
+        waves = self._waves(positions)
         if not batched:
-            rotate(positions, waves, pairing, query, key)
+            _rotate(positions, waves, query, key, pairing)
         elif _flattens(query) and (key is None or _flattens(key)):
             flat_key = None if key is None else key.flatten(0, 1)
-            rotate(positions.flatten(), waves, pairing, query.flatten(0, 1), flat_key)
+            _rotate(positions.flatten(), waves, query.flatten(0, 1), flat_key, pairing)
         else:
-            for row in range(len(positions)):
-                rotate(
-                    positions[row], waves, pairing, query[row], None if key is None else key[row]
-                )
+            for i, row in enumerate(positions):
+                _rotate(row, waves, query[i], None if key is None else key[i], pairing)
         return query, key
 
     forward = forward_cuda
@@ -88,6 +89,8 @@ class RotaryEmbedding(torch.nn.Module):
 
     def _waves(self, positions: Tensor) -> Tensor:
         """The frequencies and amplitudes for this call, [2, pairs]."""
+        if not isinstance(positions, Tensor):
+            raise TypeError(f"positions must be a torch.Tensor, got {type(positions).__name__}")
         device = positions.device
         if (table := self._tables.get(device)) is None:
             if capturing(device):
@@ -101,60 +104,19 @@ class RotaryEmbedding(torch.nn.Module):
             table, positions.max() + 1 if positions.numel() else positions.new_ones(())
         )
 
-    def _check(
-        self, positions: Tensor, query: Tensor, key: Tensor | None, offsets: Tensor | None
-    ) -> tuple[Tensor, bool]:
-        """Returns the positions with their offsets, and whether they are [batch, seq]."""
-        two_axes = isinstance(positions, Tensor) and positions.ndim == 2
-        batched = two_axes and self.mrope_section is None
-        shape = ("batch", "seq") if batched else (3, "tokens") if two_axes else ("tokens",)
-        check_tensor("positions", positions, shape, INDEX_DTYPES)
-        device = positions.device
-        tokens = tuple(positions.shape) if batched else (positions.shape[-1],)
-        self._check_heads("query", query, tokens, device)
-        if key is not None:
-            self._check_heads("key", key, tokens, device)
-        if offsets is not None:
-            check_tensor("offsets", offsets, tokens, INDEX_DTYPES, device)
-            positions = positions + offsets
-        return positions, batched
 
-    def _check_heads(
-        self,
-        name: str,
-        tensor: Tensor,
-        tokens: tuple[int, ...],
-        device: torch.device,
-    ) -> None:
-        if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
-            check_tensor(name, tensor, (), FLOAT_DTYPES)
-        if tensor.device != device:
-            raise ValueError(
-                f"{name} must be on device {device}, as positions is, got {tensor.device}"
-            )
-        shape, size, axes = tuple(tensor.shape), self.head_size, len(tokens)
-        if len(shape) == axes + 1:
-            fits = shape[-1] > 0 and shape[-1] % size == 0
-        else:
-            fits = len(shape) == axes + 2 and shape[-2] > 0 and shape[-1] == size
-        if not fits or shape[:axes] != tokens:
-            lead = ", ".join(map(str, tokens))
-            raise ValueError(
-                f"{name} must have shape [{lead}, heads * {size}] or [{lead}, heads, {size}], "
-                f"with a row for each of the positions, got {list(shape)}"
-            )
+@Repeatable
+def _rotate(
+    positions: Tensor, waves: Tensor, query: Tensor, key: Tensor | None, pairing: Pairing
+) -> Launch | None:
+    check_inputs(pairing, positions, query, key)
+    check_in_place(query, key)
+    if uses_triton(query.device):
+        from kvgrove.rope import kernels
 
-
-def check_in_place(query: Tensor, key: Tensor | None) -> None:
-    """Refuse tensors whose elements would be rotated twice."""
-    if 0 in query.stride():
-        check_writable("query", query)
-    if key is None:
-        return
-    if 0 in key.stride():
-        check_writable("key", key)
-    if key.data_ptr() == query.data_ptr() and key.numel():
-        raise ValueError("key is rotated in place, so it must not be the same memory as query")
+        return kernels.rotate(positions, waves, pairing, query, key)
+    rotate_in_place_torch(positions, waves, pairing, query, key)
+    return None
 
 
 def _flattens(tokens: Tensor) -> bool:

@@ -12,6 +12,7 @@ class Pairing(NamedTuple):
     head_size: int
     pairs: int  # the channels from 2 * pairs on pass through
     neox: bool  # pair i is channels (i, i + pairs); otherwise (2i, 2i + 1)
+    mrope: bool = False
     # M-RoPE: how many pairs follow the height and the width. The others follow time.
     height_pairs: int = 0
     width_pairs: int = 0

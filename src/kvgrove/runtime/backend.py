@@ -2,9 +2,7 @@
 
 import os
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 
 import torch
 
@@ -35,12 +33,6 @@ def interpreting() -> bool:
 @cache
 def _has_triton() -> bool:
     return find_spec("triton") is not None
-
-
-@cache
-def load_kernels(module: str) -> ModuleType:
-    """Import a module that needs Triton. Cheaper than an import statement on every call."""
-    return import_module(module)
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:

@@ -34,18 +34,17 @@ class Launcher:
         scalars: Sequence[float],
         layout: tuple[Hashable, ...],
         **options: int,
-    ) -> None:
-        """Queue the kernel on the current stream of `device`. An empty grid does nothing."""
+    ) -> Any:
+        """Queue the kernel on the current stream of `device`, and return the binary if one ran."""
         if 0 in grid:
-            return
+            return None
         if self._interpreted:
             self.kernel[grid](*tensors, *scalars, *layout)
-            return
+            return None
         index = device.index
         if index != torch.cuda.current_device():
             with torch.cuda.device(index):
-                self(device, grid, tensors, scalars, layout, **options)
-            return
+                return self(device, grid, tensors, scalars, layout, **options)
 
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         key = (
@@ -58,7 +57,8 @@ class Launcher:
         if (binary := self._binaries.get(key)) is not None:
             stream = driver.active.get_current_stream(index)
             binary[grid](*pointers, *scalars, *layout, stream=stream)
-            return
+            return binary
         if len(self._binaries) >= _MAX_REMEMBERED:
             self._binaries.clear()
         self._binaries[key] = self.kernel[grid](*tensors, *scalars, *layout, **options)
+        return self._binaries[key]

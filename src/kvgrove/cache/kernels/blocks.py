@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvgrove.cache.kernels.rows import padded
 from kvgrove.runtime.launch import Launcher
+from kvgrove.runtime.repeat import Launch
 
 TILE_BYTES = 8192
 WARPS = 4
@@ -104,24 +105,27 @@ _launch = Launcher(copy_block_pairs)
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 
 
-def copy_within(caches: Sequence[Tensor], pairs: Tensor) -> None:
+def copy_within(caches: Sequence[Tensor], pairs: Tensor) -> list[Launch]:
     """One launch serves all the tensors whose blocks lie alike in memory."""
     alike: dict[tuple[Geometry, int], list[int]] = {}
     for cache in caches:
         shape, strides = cache.shape, cache.stride()
         block = _geometry(shape, strides, strides, cache.itemsize)
         alike.setdefault((block, shape[0]), []).append(cache.data_ptr())
-    for (block, count), addresses in alike.items():
-        for first in range(0, len(addresses), _MAX_TENSORS):
-            _copy(pairs, tuple(addresses[first : first + _MAX_TENSORS]), None, block, count, count)
+    return [
+        _copy(pairs, tuple(addresses[first : first + _MAX_TENSORS]), None, block, count, count)
+        for (block, count), addresses in alike.items()
+        for first in range(0, len(addresses), _MAX_TENSORS)
+    ]
 
 
-def copy_between(source: Tensor, target: Tensor, pairs: Tensor) -> None:
+def copy_between(source: Tensor, target: Tensor, pairs: Tensor) -> Launch:
     """Either tensor may be in pinned host memory, which the kernel then reaches directly."""
     shape = source.shape
     block = _geometry(shape, source.stride(), target.stride(), source.itemsize)
     limit = HOST_PROGRAMS if source.is_cpu or target.is_cpu else None
-    _copy(pairs, (source.data_ptr(),), target.data_ptr(), block, shape[0], target.shape[0], limit)
+    counts = shape[0], target.shape[0]
+    return _copy(pairs, (source.data_ptr(),), target.data_ptr(), block, *counts, limit)
 
 
 def _copy(
@@ -132,7 +136,7 @@ def _copy(
     source_blocks: int,
     target_blocks: int,
     max_programs: int | None = None,
-) -> None:
+) -> Launch:
     count, tile = pairs.shape[0], TILE_BYTES // block.itemsize
     span = min(padded(block.elements), tile)
     tiles = -(-count // (tile // span)) * -(-block.elements // span)
@@ -140,4 +144,4 @@ def _copy(
     word, alignment = _WORDS[block.itemsize], math.gcd(16, target_address or 0, *addresses)
     layout = (addresses, target_address, block, word, alignment, tile // span, span)
     scalars = (count, source_blocks, target_blocks)
-    _launch(pairs.device, grid, (pairs,), scalars, layout, num_warps=WARPS)
+    return Launch(_launch, pairs.device, grid, (pairs,), scalars, layout, WARPS)

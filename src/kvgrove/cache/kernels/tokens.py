@@ -19,6 +19,7 @@ from kvgrove.cache.kernels.rows import (
 from kvgrove.cache.layouts import Cache, row_strides
 from kvgrove.cache.transfer import PageTable
 from kvgrove.runtime.launch import Launcher
+from kvgrove.runtime.repeat import Launch
 
 TILE_ELEMENTS = 2048  # of K or V, whichever is wider
 WARPS = 4
@@ -158,7 +159,7 @@ _launch_gather = Launcher(gather_tokens)
 
 def write(
     key: Tensor, value: Tensor, cache: Cache, where: Tensor | PageTable, encoding: Encoding
-) -> None:
+) -> Launch:
     if isinstance(where, PageTable):
         indices: tuple[Tensor | None, ...] = where
         count, sizes = where.requests.numel(), (where.starts.numel() - 1, where.pages.numel())
@@ -166,14 +167,14 @@ def write(
         indices, count, sizes = (where, None, None, None), where.numel(), (0, 0)
     grid, tensors, layout = _arguments(key, value, cache, count, encoding)
     scalars = (count, cache.num_blocks, *sizes, encoding.k_scale, encoding.v_scale)
-    _launch_write(cache.device, grid, tensors + indices, scalars, layout, num_warps=WARPS)
+    return Launch(_launch_write, cache.device, grid, tensors + indices, scalars, layout, WARPS)
 
 
-def gather(key: Tensor, value: Tensor, cache: Cache, slots: Tensor, encoding: Encoding) -> None:
+def gather(key: Tensor, value: Tensor, cache: Cache, slots: Tensor, encoding: Encoding) -> Launch:
     count = slots.numel()
     grid, tensors, layout = _arguments(key, value, cache, count, encoding)
     scalars = (count, cache.num_blocks, encoding.k_scale, encoding.v_scale)
-    _launch_gather(cache.device, grid, (*tensors, slots), scalars, layout, num_warps=WARPS)
+    return Launch(_launch_gather, cache.device, grid, (*tensors, slots), scalars, layout, WARPS)
 
 
 def _arguments(

@@ -23,11 +23,16 @@ def split_cache(paged_kv_cache: PagedKVCache, kv_layout: str) -> tuple[Tensor, T
                 f"got shape {list(paged_kv_cache.shape)}"
             )
         paged_kv_cache = paged_kv_cache.unbind(1)
-    elif not isinstance(paged_kv_cache, tuple | list) or len(paged_kv_cache) != 2:
+    k, v = as_pair(paged_kv_cache)
+    return _as_nhd(k, kv_layout), _as_nhd(v, kv_layout)
+
+
+def as_pair(paged_kv_cache: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not isinstance(paged_kv_cache, tuple | list) or len(paged_kv_cache) != 2:
         raise TypeError(
             f"paged_kv_cache must be a tensor or a pair (K, V), got {type(paged_kv_cache).__name__}"
         )
-    return _as_nhd(paged_kv_cache[0], kv_layout), _as_nhd(paged_kv_cache[1], kv_layout)
+    return paged_kv_cache
 
 
 def _as_nhd(cache: Tensor, kv_layout: str) -> Tensor:

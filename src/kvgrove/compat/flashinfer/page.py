@@ -1,4 +1,4 @@
-"""FlashInfer's page functions. Request i owns kv_indices[kv_indptr[i] : kv_indptr[i + 1]]."""
+"""FlashInfer's appends. Request i owns kv_indices[kv_indptr[i] : kv_indptr[i + 1]]."""
 
 import torch
 from torch import Tensor
@@ -6,11 +6,11 @@ from torch import Tensor
 from kvgrove.cache import layouts
 from kvgrove.cache.fp8 import BITS
 from kvgrove.cache.indices import INDEX_DTYPES, as_indices, checkable, upload
-from kvgrove.cache.layouts import Cache, Names
+from kvgrove.cache.layouts import Cache
 from kvgrove.cache.transfer import PageTable, check_rows, write
-from kvgrove.compat.flashinfer.layout import PagedKVCache, split_cache
-from kvgrove.runtime.backend import load_kernels, uses_triton
-from kvgrove.runtime.checks import check_int, check_tensor, check_writable
+from kvgrove.compat.flashinfer.layout import PagedKVCache, as_pair, split_cache
+from kvgrove.runtime.checks import check_tensor
+from kvgrove.runtime.repeat import Launch, Repeatable
 
 
 def append_paged_kv_cache(
@@ -28,10 +28,10 @@ def append_paged_kv_cache(
 
     Rows whose batch index is negative are skipped. The pages must already be allocated.
     """
-    k, v = split_cache(paged_kv_cache, kv_layout)
-    cache = layouts.nhd_cache(k, v, ("paged_kv_cache's K", "paged_kv_cache's V"))
-    where = _locate(cache, batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
-    _append(("append_key", "append_value"), append_key, append_value, cache, where)
+    stacked = isinstance(paged_kv_cache, Tensor)
+    k, v = (paged_kv_cache,) * 2 if isinstance(paged_kv_cache, Tensor) else as_pair(paged_kv_cache)
+    table = (batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
+    _append(append_key, append_value, k, v, None, None, *table, str(kv_layout), stacked)
 
 
 def append_paged_mla_kv_cache(
@@ -46,72 +46,39 @@ def append_paged_mla_kv_cache(
     kv_last_page_len: Tensor,
 ) -> None:
     """As `append_paged_kv_cache`, for rows [nnz, width] and caches [pages, page_size, width]."""
-    cache = layouts.split_mla_cache(ckv_cache, kpe_cache, ("ckv_cache", "kpe_cache"))
-    where = _locate(cache, batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
-    _append(("append_ckv", "append_kpe"), append_ckv, append_kpe, cache, where)
+    table = (batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
+    _append(append_ckv, append_kpe, ckv_cache, kpe_cache, None, None, *table, None, False)
 
 
-def get_seq_lens(kv_indptr: Tensor, kv_last_page_len: Tensor, page_size: int) -> Tensor:
-    """The tokens in each request, [batch]. A full last page has length `page_size`, not 0."""
-    check_tensor("kv_last_page_len", kv_last_page_len, ("batch",), INDEX_DTYPES)
-    shape = (len(kv_last_page_len) + 1,)
-    check_tensor("kv_indptr", kv_indptr, shape, INDEX_DTYPES, kv_last_page_len.device)
-    page_size = check_int("page_size", page_size, 1)
-    full_pages = kv_indptr.diff().sub_(1).clamp_(min=0)
-    return torch.add(kv_last_page_len, full_pages, alpha=page_size)
-
-
-def get_batch_indices_positions(
-    append_indptr: Tensor,
-    seq_lens: Tensor,
-    nnz: int,
-    batch_indices: Tensor | None = None,
-    positions: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The request and position of each appended token, as int32 [nnz].
-
-    Request i appends rows append_indptr[i] to append_indptr[i + 1], and `seq_lens` already counts
-    them. Rows past the last request get batch index -1 and position 0.
-    """
-    check_tensor("append_indptr", append_indptr, ("batch + 1",), INDEX_DTYPES)
-    device = append_indptr.device
-    lengths = as_indices("seq_lens", seq_lens, (append_indptr.numel() - 1,), device)
-    nnz = check_int("nnz", nnz, int(append_indptr[-1]) if checkable(append_indptr) else 0)
-    batch_indices = _output("batch_indices", batch_indices, nnz, device)
-    positions = _output("positions", positions, nnz, device)
-    starts, lengths = append_indptr.contiguous(), upload("seq_lens", lengths, device)
-    if uses_triton(device):
-        kernels = load_kernels("kvgrove.cache.kernels.ragged")
-        kernels.number_rows(starts, lengths, batch_indices, positions)
+@Repeatable
+def _append(
+    key: Tensor,
+    value: Tensor,
+    k_holder: Tensor,
+    v_holder: Tensor,
+    _k_scale: None,
+    _v_scale: None,
+    batch_indices: Tensor,
+    positions: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+    kv_layout: str | None,
+    stacked: bool,
+) -> Launch | None:
+    """A `kv_layout` of None means MLA. If `stacked`, both holders are one tensor of K and V."""
+    if kv_layout is None:
+        names = ("append_ckv", "append_kpe")
+        cache = layouts.split_mla_cache(k_holder, v_holder, ("ckv_cache", "kpe_cache"))
     else:
-        _number_rows_torch(starts, lengths, batch_indices, positions)
-    return batch_indices, positions
-
-
-def _number_rows_torch(
-    starts: Tensor, lengths: Tensor, requests: Tensor, positions: Tensor
-) -> None:
-    row = torch.arange(len(requests), dtype=starts.dtype, device=starts.device)
-    request = torch.searchsorted(starts, row, right=True) - 1
-    owned = (request >= 0) & (request < len(lengths))
-    shifts = torch.nn.functional.pad(lengths - starts[1:], (0, 1))
-    requests.copy_(torch.where(owned, request, -1))
-    positions.copy_(torch.where(owned, row + shifts[request], 0))
-
-
-def _output(name: str, given: Tensor | None, nnz: int, device: torch.device) -> Tensor:
-    if given is None:
-        return torch.empty(nnz, dtype=torch.int32, device=device)
-    check_tensor(name, given, (nnz,), (torch.int32,), device)
-    check_writable(name, given)
-    return given
-
-
-def _append(names: Names, key: Tensor, value: Tensor, cache: Cache, where: PageTable) -> None:
+        names = ("append_key", "append_value")
+        k, v = split_cache(k_holder if stacked else (k_holder, v_holder), kv_layout)
+        cache = layouts.nhd_cache(k, v, ("paged_kv_cache's K", "paged_kv_cache's V"))
+    where = _locate(cache, batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
     count, dtypes = where.requests.numel(), (cache.k.dtype,)
     check_rows(names[0], key, cache.k_layout, dtypes, cache.device, count)
     check_rows(names[1], value, cache.v_layout, dtypes, cache.device, count)
-    write(key, value, cache, where, BITS)
+    return write(key, value, cache, where, BITS)
 
 
 def _locate(
@@ -152,7 +119,8 @@ def _check_owned(table: PageTable, cache: Cache) -> None:
             f"got {start} and then {end}"
         )
     page_size = cache.k_layout.block_size
-    if not 0 <= position < (capacity := (end - start) * page_size):
+    capacity = (end - start) * page_size
+    if not 0 <= position < capacity:
         raise ValueError(
             f"positions must lie within the {capacity} slots of request {request}, got {position}"
         )
