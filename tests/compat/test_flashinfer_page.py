@@ -123,7 +123,9 @@ def test_batch_indices_and_positions(device, batch):
     given = buffers.unbind(1)
     returned = flashinfer.get_batch_indices_positions(starts, lengths, len(buffers), *given)
     assert all(one is other for one, other in zip(returned, given, strict=True))
-    assert list(map(tuple, buffers.tolist())) == [*rows, (-1, 0), (-1, 0)]
+    assert list(map(tuple, buffers.tolist())) == [*rows, (-1, 7), (-1, 7)]
+    fresh = flashinfer.get_batch_indices_positions(starts, lengths, len(rows) + 1)
+    assert list(map(tuple, torch.stack(fresh, 1).tolist())) == [*rows, (-1, 0)]
 
 
 def test_a_request_with_no_pages_has_its_last_page_length():

@@ -27,7 +27,7 @@ from kvgrove.rope.rotation import NO_NORM, Norm, Pairing
 from kvgrove.runtime.launch import Launcher
 from kvgrove.runtime.repeat import Launch
 
-TILE_ELEMENTS = 4096
+TILE_ELEMENTS = 2048
 WARPS = 4
 
 # 2 pi as the sum of two float32 numbers, which takes whole turns off an angle almost exactly.
@@ -243,8 +243,11 @@ def rotate(
         return None
     q_heads = query.numel() // (count * size)
     k_heads = 0 if key is None else key.numel() // (count * size)
-    half, rest = max(padded(pairs), 2), padded(size - 2 * pairs)
-    rows = TILE_ELEMENTS // (2 * half if write is None and norm is NO_NORM else padded(size)) or 1
+    touched = 2 * pairs if write is None and norm is NO_NORM else size
+    rows = TILE_ELEMENTS // padded(touched) or 1
+    # Two warps would both load a piece with too few elements, and one could see the other's store.
+    narrowest = max(32 * WARPS // rows, 2)
+    half, rest = max(padded(pairs), narrowest), max(padded(size - 2 * pairs), narrowest)
     *axis_stride, position_stride = positions.stride()
     tensors, scalars, layout = _NO_WRITE if write is None else _write_arguments(*write, encoding)
     return Launch(

@@ -95,8 +95,7 @@ class RotaryEmbedding(torch.nn.Module):
         if (table := self._tables.get(device)) is None:
             if capturing(device):
                 raise ValueError(f"call this module once on {device} before capturing a CUDA graph")
-            with torch.inference_mode(False):  # the table outlives the caller's mode
-                table = self._tables[device] = self._spectrum.table.to(device)
+            table = self._tables[device] = self._spectrum.table.to(device)
         at_length = self._spectrum.at_length
         if at_length is None:
             return table

@@ -20,6 +20,7 @@ def find_requests(
     request_stride: tl.tensor,
     position_stride: tl.tensor,
     ROWS: tl.constexpr,
+    ZERO_SPARE: tl.constexpr,  # whether the rows of no request get position 0
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     # A binary search for the last request that starts at or before the row.
@@ -33,18 +34,21 @@ def find_requests(
     owned = (request < num_requests) & (row >= tl.load(starts))
     position = row + tl.load(lengths + request, owned) - tl.load(starts + request + 1, owned)
     tl.store(requests + row * request_stride, tl.where(owned, request, -1), row < num_rows)
-    tl.store(positions + row * position_stride, tl.where(owned, position, 0), row < num_rows)
+    written = (row < num_rows) & (owned | ZERO_SPARE)
+    tl.store(positions + row * position_stride, tl.where(owned, position, 0), written)
 
 
 _launch = Launcher(find_requests)
 
 
-def number_rows(starts: Tensor, lengths: Tensor, requests: Tensor, positions: Tensor) -> None:
+def number_rows(
+    starts: Tensor, lengths: Tensor, requests: Tensor, positions: Tensor, zero_spare: bool
+) -> None:
     count = requests.numel()
     _launch(
         starts.device,
         (-(-count // _ROWS), 1, 1),
         (starts, lengths, requests, positions),
         (count, lengths.numel()),
-        (requests.stride(0), positions.stride(0), _ROWS),
+        (requests.stride(0), positions.stride(0), _ROWS, zero_spare),
     )

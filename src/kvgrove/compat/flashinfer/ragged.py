@@ -28,33 +28,35 @@ def get_batch_indices_positions(
     """The request and position of each appended token, as int32 [nnz].
 
     Request i appends rows append_indptr[i] to append_indptr[i + 1], and `seq_lens` already counts
-    them. Rows past the last request get batch index -1 and position 0.
+    them. Rows past the last request get batch index -1, and position 0 unless that buffer
+    was given.
     """
     check_tensor("append_indptr", append_indptr, ("batch + 1",), INDEX_DTYPES)
     device = append_indptr.device
     lengths = as_indices("seq_lens", seq_lens, (append_indptr.numel() - 1,), device)
     nnz = check_int("nnz", nnz, int(append_indptr[-1]) if checkable(append_indptr) else 0)
     batch_indices = _output("batch_indices", batch_indices, nnz, device)
+    zero_spare = positions is None
     positions = _output("positions", positions, nnz, device)
     starts, lengths = append_indptr.contiguous(), upload("seq_lens", lengths, device)
     if uses_triton(device):
         from kvgrove.cache.kernels.ragged import number_rows
 
-        number_rows(starts, lengths, batch_indices, positions)
+        number_rows(starts, lengths, batch_indices, positions, zero_spare)
     else:
-        _number_rows_torch(starts, lengths, batch_indices, positions)
+        _number_rows_torch(starts, lengths, batch_indices, positions, zero_spare)
     return batch_indices, positions
 
 
 def _number_rows_torch(
-    starts: Tensor, lengths: Tensor, requests: Tensor, positions: Tensor
+    starts: Tensor, lengths: Tensor, requests: Tensor, positions: Tensor, zero_spare: bool
 ) -> None:
     row = torch.arange(len(requests), dtype=starts.dtype, device=starts.device)
     request = torch.searchsorted(starts, row, right=True) - 1
     owned = (request >= 0) & (request < len(lengths))
     shifts = torch.nn.functional.pad(lengths - starts[1:], (0, 1))
     requests.copy_(torch.where(owned, request, -1))
-    positions.copy_(torch.where(owned, row + shifts[request], 0))
+    positions.copy_(torch.where(owned, row + shifts[request], 0 if zero_spare else positions))
 
 
 def _output(name: str, given: Tensor | None, nnz: int, device: torch.device) -> Tensor:
