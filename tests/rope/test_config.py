@@ -137,7 +137,7 @@ def test_an_override_keeps_the_base_and_the_sections(make, where):
 
 def test_overrides_on_a_transformers_config():
     config = transformers.Qwen2VLConfig(text_config={**SIZES, "rope_scaling": dict(MROPE)})
-    config.rope_scaling = dict(YARN)
+    config.rope_parameters = dict(YARN)
     assert spectrum(kg.rope_from_config(config))[1] == pytest.approx(1.1386, abs=1e-4)
     config.text_config.rope_parameters = dict(YARN)
     with pytest.raises(ValueError, match="needs rope_theta"):

@@ -7,7 +7,7 @@ from typing import Any
 NEIGHBOUR_PAIRS = frozenset(
     {"blt", "blt_local_decoder", "blt_local_encoder", "blt_patcher", "codegen", "cohere", "cohere2"}
     | {"cohere2_moe", "ernie4_5", "ernie4_5_moe", "glm", "glm4", "glm4v", "glm_ocr", "gptj"}
-    | {"helium", "llama4", "moonshine", "moonshine_streaming"}
+    | {"helium", "llama4", "moonshine", "moonshine_streaming", "openai_privacy_filter"}
 )
 
 # Latent attention pairs neighbouring channels too, except in these.
@@ -44,7 +44,7 @@ DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     **dict.fromkeys(["glm", "glm4"], _HALF | {"head_dim": 128}),
     **dict.fromkeys(["gemma", "gemma2"], _USUAL | {"head_dim": 256}),
     **dict.fromkeys(["gemma3", "gemma3n"], _GEMMA3),
-    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen2_5_omni"], _QWEN2_VL),
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen2_5_omni_talker"], _QWEN2_VL),
     **dict.fromkeys(["qwen3_vl_moe", "qwen3_omni_moe", "qwen3_omni_moe_talker"], _QWEN3_VL),
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _QWEN3_5 | {"head_dim": 256}),
     **dict.fromkeys(["glm4v", "glm_image", "glm_ocr"], _GLM_VL),
