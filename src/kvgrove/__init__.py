@@ -21,10 +21,16 @@ _HOMES = {
     "OutOfBlocksError": "kvgrove.blocks.limits",
     "PrefixCache": "kvgrove.blocks.prefix_cache",
     "block_keys": "kvgrove.blocks.keys",
+    "cache_ops": "kvgrove.cache_ops",
+    "get_rope": "kvgrove.rope.build",
+    "mrope_positions": "kvgrove.rope.positions",
+    "rope_and_cache": "kvgrove.rope.fused",
+    "rope_from_config": "kvgrove.rope.config",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from kvgrove import cache_ops as cache_ops
     from kvgrove.attn.ops import attention as attention
     from kvgrove.attn.ops import merge_states as merge_states
     from kvgrove.attn.planner import plan as plan
@@ -36,12 +42,18 @@ if TYPE_CHECKING:
     from kvgrove.blocks.limits import OutOfBlocksError as OutOfBlocksError
     from kvgrove.blocks.pool import BlockPool as BlockPool
     from kvgrove.blocks.prefix_cache import PrefixCache as PrefixCache
+    from kvgrove.rope.build import get_rope as get_rope
+    from kvgrove.rope.config import rope_from_config as rope_from_config
+    from kvgrove.rope.fused import rope_and_cache as rope_and_cache
+    from kvgrove.rope.positions import mrope_positions as mrope_positions
 else:
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'kvgrove' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+        home = import_module(_HOMES[name])
+        is_module = home.__name__ == f"{__name__}.{name}"
+        value = globals()[name] = home if is_module else getattr(home, name)
         return value
 
     def __dir__() -> list[str]:

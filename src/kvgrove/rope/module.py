@@ -1,0 +1,124 @@
+"""The module that `get_rope` and `rope_from_config` return."""
+
+import torch
+from torch import Tensor
+
+from kvgrove.cache.indices import capturing
+from kvgrove.rope.checks import check_in_place, check_inputs, is_batched
+from kvgrove.rope.rotation import Pairing, cos_sin, rotate_in_place_torch, rotate_torch
+from kvgrove.rope.scaling import Spectrum
+from kvgrove.runtime.backend import uses_triton
+from kvgrove.runtime.repeat import Launch, Repeatable
+
+Rotated = tuple[Tensor, Tensor | None]
+
+
+class RotaryEmbedding(torch.nn.Module):
+    """Rotates queries and keys by their positions. Build one with `get_rope`.
+
+    Positions are [tokens]; for M-RoPE also [3, tokens], and otherwise also [batch, seq]. Queries
+    and keys have the same token axes, and then [heads * head_size] or [heads, head_size].
+    `offsets`, if given, is added to the positions.
+
+    It has no parameters and no buffers. It follows its inputs' device and computes in float32, so
+    casting a model to half precision never rounds the frequencies.
+    """
+
+    def __init__(
+        self, pairing: Pairing, spectrum: Spectrum, mrope_section: list[int] | None
+    ) -> None:
+        super().__init__()
+        self.head_size = pairing.head_size
+        self.rotary_dim = 2 * pairing.pairs
+        self.is_neox_style = pairing.neox
+        self.mrope_section = mrope_section
+        self.mrope_interleaved = pairing.interleaved
+        self._pairing = pairing
+        self._spectrum = spectrum
+        self._tables: dict[torch.device, Tensor] = {}
+
+    def forward_native(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> Rotated:
+        """Return rotated copies, computed by PyTorch."""
+        positions = check_inputs(self._pairing, positions, query, key, offsets)
+        batched = is_batched(positions, self._pairing)
+        flat = positions.flatten() if batched else positions
+        cos, sin = cos_sin(flat, self._waves(positions), self._pairing)
+
+        def rotate(tokens: Tensor) -> Tensor:
+            rows = tokens.flatten(0, 1) if batched else tokens
+            return rotate_torch(rows, cos, sin, self._pairing).view(tokens.shape)
+
+        return rotate(query), None if key is None else rotate(key)
+
+    def forward_cuda(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> Rotated:
+        """Rotate `query` and `key` in place, on any device, and return them."""
+        pairing = self._pairing
+        batched = is_batched(positions, pairing)
+        if batched or offsets is not None:
+            positions = check_inputs(pairing, positions, query, key, offsets)
+            check_in_place(query, key)
+        waves = self._waves(positions)
+        if not batched:
+            _rotate(positions, waves, query, key, pairing)
+        elif _flattens(query) and (key is None or _flattens(key)):
+            flat_key = None if key is None else key.flatten(0, 1)
+            _rotate(positions.flatten(), waves, query.flatten(0, 1), flat_key, pairing)
+        else:
+            for i, row in enumerate(positions):
+                _rotate(row, waves, query[i], None if key is None else key[i], pairing)
+        return query, key
+
+    forward = forward_cuda
+
+    def extra_repr(self) -> str:
+        names = ["head_size", "rotary_dim", "is_neox_style"]
+        names += ["mrope_section", "mrope_interleaved"] if self.mrope_section else []
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+    def _waves(self, positions: Tensor) -> Tensor:
+        """The frequencies and amplitudes for this call, [2, pairs]."""
+        if not isinstance(positions, Tensor):
+            raise TypeError(f"positions must be a torch.Tensor, got {type(positions).__name__}")
+        device = positions.device
+        if (table := self._tables.get(device)) is None:
+            if capturing(device):
+                raise ValueError(f"call this module once on {device} before capturing a CUDA graph")
+            table = self._tables[device] = self._spectrum.table.to(device)
+        at_length = self._spectrum.at_length
+        if at_length is None:
+            return table
+        return at_length(
+            table, positions.max() + 1 if positions.numel() else positions.new_ones(())
+        )
+
+
+@Repeatable
+def _rotate(
+    positions: Tensor, waves: Tensor, query: Tensor, key: Tensor | None, pairing: Pairing
+) -> Launch | None:
+    check_inputs(pairing, positions, query, key)
+    check_in_place(query, key)
+    if uses_triton(query.device):
+        from kvgrove.rope import kernels
+
+        return kernels.rotate(positions, waves, pairing, query, key)
+    rotate_in_place_torch(positions, waves, pairing, query, key)
+    return None
+
+
+def _flattens(tokens: Tensor) -> bool:
+    """Whether merging the first two axes gives a view, and not a copy."""
+    batch, seq = tokens.shape[:2]
+    return batch == 1 or seq == 1 or tokens.stride(0) == seq * tokens.stride(1)
