@@ -8,7 +8,6 @@ import typer
 from kvgrove.cli import bench_cache, bench_rope
 from kvgrove.cli.attention import bench_attention
 from kvgrove.cli.explain import explain
-from kvgrove.cli.lists import ListCommand
 from kvgrove.cli.number_lists import NumberListCommand
 from kvgrove.cli.pool import pool
 from kvgrove.cli.replay import replay
@@ -26,11 +25,11 @@ app.command("explain")(explain)
 bench.command("attention")(bench_attention)
 bench.command(cls=NumberListCommand)(pool)
 app.command(cls=NumberListCommand)(replay)
-bench.command(cls=ListCommand)(bench_cache.gather)
-bench.command(cls=ListCommand)(bench_cache.append)
+bench.command(cls=NumberListCommand)(bench_cache.gather)
+bench.command(cls=NumberListCommand)(bench_cache.append)
 bench.command()(bench_cache.cache)
-bench.command(cls=ListCommand)(bench_rope.mrope)
-bench.command(cls=ListCommand)(bench_rope.rope_and_cache)
+bench.command(cls=NumberListCommand)(bench_rope.mrope)
+bench.command(cls=NumberListCommand)(bench_rope.rope_and_cache)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
