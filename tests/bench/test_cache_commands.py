@@ -47,7 +47,7 @@ def test_a_wrong_result_is_not_timed(results, monkeypatch):
 
 
 def test_append(results):
-    rows = results("append", "--num-tokens=3,45", "--page-size", 4, "--rotary-dim", 0, *SMALL)
+    rows = results("append", "--num-tokens=3", 45, "--page-size", 4, "--rotary-dim", 0, *SMALL)
     listed = [(row["op"], row["num_tokens"]) for row in rows]
     assert listed == [("paged", 3), ("paged", 45), ("MLA", 3), ("MLA", 45)]
 
