@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvgrove.attn import cost
+from kvgrove.attn import cost, planner
 from tests.attn.problems import batches, forests, make_problem
 
 SHAPES = {
@@ -24,8 +24,8 @@ SHAPES = {
 
 def any_plan(problem, seed):
     with pytest.MonkeyPatch.context() as patch:
-        chance = random.Random(seed)
-        patch.setattr(cost._Timing, "total", lambda timing, reading: chance.random())
+        pick = random.Random(seed).choice
+        patch.setattr(planner, "divide_for_gpu", lambda *batch: pick([*cost.candidates(*batch)]))
         return problem.plan()
 
 

@@ -23,14 +23,13 @@ def launches(monkeypatch, repeatables):
     """Has host tensors pass for a GPU's, and lists each launch as (its route, its arguments)."""
     seen = []
 
-    class Binary:
-        def __getitem__(self, grid):
-            return lambda *arguments, stream: seen.append(("repeated", (grid, *arguments)))
+    def start(grid, stream, arguments):
+        seen.append(("repeated", (grid, *arguments)))
 
     def launch(self, device, grid, tensors, scalars, layout, **options):
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         seen.append(("checked", (grid, *pointers, *scalars, *layout)))
-        return Binary()
+        return start
 
     monkeypatch.setattr(Launcher, "__call__", launch)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)

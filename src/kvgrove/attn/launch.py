@@ -19,9 +19,6 @@ _merge_slots = Launcher(merge_slots)
 _merge_pairs = Launcher(merge_pairs)
 
 _REGISTERS = 65536  # in a multiprocessor
-# A merge program has 128 threads: (floats for each, slots loaded at once), for few slots and many.
-_SHALLOW_MERGE, _DEEP_MERGE = (4, 4), (1, 32)
-_SHALLOW_SLOTS = 12
 
 
 class Constants(NamedTuple):
@@ -85,8 +82,7 @@ def attend(
         (q.stride(), out.stride(), constants),
         **options,
     )
-    floats, unroll = _SHALLOW_MERGE if tables.merge_depth <= _SHALLOW_SLOTS else _DEEP_MERGE
-    heads = max(128 * floats // constants.padded_dim, 1)
+    heads, unroll = _merge_shape(tables.merge_depth, constants.padded_dim)
     _merge_slots(
         device,
         (tables.merges, -(-constants.q_heads // heads), 1),
@@ -115,6 +111,12 @@ def merge(
         (lse.numel(), *lse_a.stride(), *lse_b.stride()),
         (out_a.stride(), out_b.stride(), constants),
     )
+
+
+def _merge_shape(depth: int, padded_dim: int) -> tuple[int, int]:
+    """The heads of one program, and the slots that it loads at once: more, if rows have many."""
+    floats, unroll = (512, 4) if depth <= 8 else (256, 16) if depth <= 24 else (128, 32)
+    return max(floats // padded_dim, 1), unroll
 
 
 @lru_cache(maxsize=256)

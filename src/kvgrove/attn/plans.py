@@ -66,7 +66,7 @@ def build_plan(
     devices: tuple[torch.device, ...],
 ) -> Plan:
     """Write out the tables of `division`, and queue their upload to the first of `devices`."""
-    shape, first_rows, first_steps, pieces = division
+    (shape, first_rows, first_steps), pieces, _ = division
     rows, width = len(forest.rows), step_width(shape.step_tokens, geometry.block_size)
     steps_at = len(pieces) * ITEM_WIDTH
     rows_at = steps_at + int(first_steps[-1]) * width

@@ -71,6 +71,7 @@ class TileShape(NamedTuple):
         return min(self.lanes // self.lanes_per_row(geometry), MAX_TILE_ROWS)
 
 
+NARROW_LANES = 16
 TWIN_SHAPE = TileShape(lanes=1024, step_tokens=16)
 
 
@@ -92,4 +93,5 @@ def tile_shapes(padded_dim: int, gpu: Gpu) -> tuple[TileShape, TileShape]:
         return TileShape(lanes, step_tokens, stages=3, resident=resident)
 
     wide_lanes = 64 if 512 * padded_dim <= gpu.shared_bytes else 32
-    return fit(wide_lanes, most_resident=3 if padded_dim <= 64 else 2), fit(16, most_resident=4)
+    wide = fit(wide_lanes, most_resident=3 if padded_dim <= 64 else 2)  # as registers allow
+    return wide, fit(NARROW_LANES, most_resident=4)

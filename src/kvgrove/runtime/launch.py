@@ -1,13 +1,19 @@
 """Kernel launch at a fraction of Triton's own dispatch cost."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from triton.runtime import JITFunction, driver
+import triton
+from triton.runtime import JITFunction
+
+Grid = tuple[int, int, int]
+Start = Callable[[Grid, int, tuple[object, ...]], None]  # the grid, the stream, the arguments
 
 _MAX_REMEMBERED = 1024
 _DEFAULT_OPTIONS: dict[str, int] = {"enable_fp_fusion": True}  # off by default from Triton 3.10
+# How a binary's `run` is called is Triton's own affair, so it is used only where it is known.
+_RUN_IS_KNOWN = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
 class Launcher:
@@ -25,18 +31,21 @@ class Launcher:
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
         self._interpreted = not isinstance(kernel, JITFunction)
-        self._binaries: dict[Hashable, Any] = {}
+        self._starts: dict[Hashable, Start] = {}
 
     def __call__(
         self,
         device: torch.device,
-        grid: tuple[int, int, int],
+        grid: Grid,
         tensors: Sequence[torch.Tensor | None],
         scalars: Sequence[float],
         layout: tuple[Hashable, ...],
         **options: int,
-    ) -> Any:
-        """Queue the kernel on the current stream of `device`, and return the binary if one ran."""
+    ) -> Start | None:
+        """Queue the kernel on the current stream of `device`, and return what starts its binary.
+
+        An empty grid does nothing. There is no binary then, nor in the interpreter.
+        """
         if 0 in grid:
             return None
         if self._interpreted:
@@ -55,12 +64,26 @@ class Launcher:
             *[None if tensor is None else tensor.dtype for tensor in tensors],
             *[pointer and pointer % 16 for pointer in pointers],
         )
-        if (binary := self._binaries.get(key)) is not None:
-            stream = driver.active.get_current_stream(index)
-            binary[grid](*pointers, *scalars, *layout, stream=stream)
-            return binary
-        if len(self._binaries) >= _MAX_REMEMBERED:
-            self._binaries.clear()
-        options = _DEFAULT_OPTIONS | options
-        self._binaries[key] = self.kernel[grid](*tensors, *scalars, *layout, **options)
-        return self._binaries[key]
+        if (start := self._starts.get(key)) is not None:
+            start(grid, torch._C._cuda_getCurrentRawStream(index), (*pointers, *scalars, *layout))
+            return start
+        if len(self._starts) >= _MAX_REMEMBERED:
+            self._starts.clear()
+        binary = self.kernel[grid](*tensors, *scalars, *layout, **_DEFAULT_OPTIONS | options)
+        start = self._starts[key] = _starter(binary)
+        return start
+
+
+def _starter(binary: Any) -> Start:
+    """Triton describes each launch for profilers even when none listens. This does not."""
+    settings = triton.knobs.runtime
+
+    def start(grid: Grid, stream: int, arguments: tuple[object, ...]) -> None:
+        hooks = settings.launch_enter_hook
+        if _RUN_IS_KNOWN and not getattr(hooks, "calls", hooks):
+            function, metadata = binary.function, binary.packed_metadata
+            binary.run(*grid, stream, function, metadata, None, None, None, *arguments)
+        else:
+            binary[grid](*arguments, stream=stream)
+
+    return start

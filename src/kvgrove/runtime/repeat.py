@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVarTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVarTuple
 
 import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from kvgrove.runtime.launch import Launcher
+    from kvgrove.runtime.launch import Grid, Launcher, Start
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -20,18 +20,19 @@ class Launch(NamedTuple):
 
     launcher: "Launcher"
     device: torch.device
-    grid: tuple[int, int, int]
+    grid: "Grid"
     tensors: Sequence[Tensor | None]
     scalars: Sequence[float]
     layout: tuple[Hashable, ...]
     num_warps: int
 
-    def run(self) -> Any:
+    def run(self) -> "Start | None":
         return self.launcher(*self[1:6], num_warps=self.num_warps)
 
 
 class _Known(NamedTuple):
-    start: Callable[..., None]
+    start: "Start"
+    grid: "Grid"
     device_index: int
     offsets: list[int | None]  # from each argument's address to that of the kernel's tensor
     rest: tuple[Hashable, ...]
@@ -76,13 +77,13 @@ class Repeatable(Generic[*Arguments]):
             return
         if (launch := self._prepare(*arguments)) is None:
             return
-        binary = launch.run()
-        if key is None or binary is None or (offsets := _offsets(launch, arguments)) is None:
+        start = launch.run()
+        if key is None or start is None or (offsets := _offsets(launch, arguments)) is None:
             return
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
         rest = (*launch.scalars, *launch.layout)
-        self._known[key] = _Known(binary[launch.grid], launch.device.index, offsets, rest)
+        self._known[key] = _Known(start, launch.grid, launch.device.index, offsets, rest)
 
 
 def checking_indices() -> bool:
@@ -91,11 +92,11 @@ def checking_indices() -> bool:
 
 
 def _replay(known: _Known, addresses: list[int]) -> bool:
-    start, index, offsets, rest = known
+    start, grid, index, offsets, rest = known
     if index != torch.cuda.current_device():
         return False
     pointers = [None if step is None else addresses[i] + step for i, step in enumerate(offsets)]
-    start(*pointers, *rest, stream=torch._C._cuda_getCurrentRawStream(index))
+    start(grid, torch._C._cuda_getCurrentRawStream(index), (*pointers, *rest))
     return True
 
 
