@@ -182,45 +182,34 @@ def rotate_tokens(
     K_SCALE_STRIDE: tl.constexpr,
     V_SCALE_STRIDE: tl.constexpr,
 ) -> None:
-    """The first programs take the keys, which have the most to do, and the others the queries."""
-    at = (positions, axis_stride, position_stride)
-    key_tiles = (num_tokens * K_HEADS + ROWS - 1) // ROWS
-    if tl.program_id(0) >= key_tiles:
-        token, head = tile_rows(tl.program_id(0) - key_tiles, Q_HEADS, ROWS)
-        live = token < num_tokens
-        _rotate_rows(
-            query,
-            query_strides,
-            token,
-            head,
-            live,
-            at,
-            waves,
-            q_weight,
-            eps,
-            ROPE,
-            AXES,
-            HALF,
-            REST,
-        )
-    elif K_HEADS > 0:
-        token, head = tile_rows(tl.program_id(0), K_HEADS, ROWS)
-        live = token < num_tokens
-        if slots is not None:  # loaded before any store, so that all the loads overlap
+    """Programs take the keys, which have the most to do; then the queries; then the values."""
+    tile, at = tl.program_id(0), (positions, axis_stride, position_stride)
+    first_query = (num_tokens * K_HEADS + ROWS - 1) // ROWS
+    first_value = first_query + (num_tokens * Q_HEADS + ROWS - 1) // ROWS
+    if tile >= first_value:
+        if slots is not None:
+            token, head = tile_rows(tile - first_value, K_HEADS, ROWS)
             v_channel = tl.arange(0, V_WIDTH)[None, :]
             in_v = (token < num_slots) & (v_channel < V.dim)
             v = tl.load(token_pointers(value, value_strides, token, head, v_channel), in_v)
             place = read_slots(slots, token, token < num_slots, num_blocks, K.block_size)
-            k_divisor = head_scale(k_scales, k_scale, head, K_SCALE_STRIDE)
-            v_divisor = head_scale(v_scales, v_scale, head, V_SCALE_STRIDE)
-        k = _rotate_rows(
-            key, key_strides, token, head, live, at, waves, k_weight, eps, ROPE, AXES, HALF, REST
-        )
+            divisor = head_scale(v_scales, v_scale, head, V_SCALE_STRIDE)
+            store_cached(v, v_cache, place, head, v_channel, in_v, divisor, V, FP8)
+    elif tile >= first_query:
+        token, head = tile_rows(tile - first_query, Q_HEADS, ROWS)
+        rows = (token, head, token < num_tokens)
+        _rotate_rows(query, query_strides, *rows, at, waves, q_weight, eps, ROPE, AXES, HALF, REST)
+    elif K_HEADS > 0:
+        token, head = tile_rows(tile, K_HEADS, ROWS)
+        rows = (token, head, token < num_tokens)
+        if slots is not None:  # loaded before any store, so that all the loads overlap
+            place = read_slots(slots, token, token < num_slots, num_blocks, K.block_size)
+            divisor = head_scale(k_scales, k_scale, head, K_SCALE_STRIDE)
+        k = _rotate_rows(key, key_strides, *rows, at, waves, k_weight, eps, ROPE, AXES, HALF, REST)
         if slots is not None:
             channel, exists = _channels(ROPE, HALF, REST)
             for i in tl.static_range(3 if ROPE.head_size > 2 * ROPE.pairs else 2):
-                store_cached(k[i], k_cache, place, head, channel[i], exists[i], k_divisor, K, FP8)
-            store_cached(v, v_cache, place, head, v_channel, in_v, v_divisor, V, FP8)
+                store_cached(k[i], k_cache, place, head, channel[i], exists[i], divisor, K, FP8)
 
 
 _launch = Launcher(rotate_tokens)
@@ -250,10 +239,11 @@ def rotate(
     half, rest = max(padded(pairs), narrowest), max(padded(size - 2 * pairs), narrowest)
     *axis_stride, position_stride = positions.stride()
     tensors, scalars, layout = _NO_WRITE if write is None else _write_arguments(*write, encoding)
+    heads = (k_heads, q_heads, 0 if write is None else k_heads)
     return Launch(
         _launch,
         query.device,
-        (-(-count * q_heads // rows) - (-count * k_heads // rows), 1, 1),
+        (sum(-(-count * each // rows) for each in heads), 1, 1),
         (positions, waves, query, key, norm.q_weight, norm.k_weight, *tensors),
         (count, axis_stride[0] if axis_stride else 0, norm.eps, *scalars),
         (

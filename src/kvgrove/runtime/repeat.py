@@ -63,7 +63,7 @@ class Repeatable(Generic[*Arguments]):
                 traits.append(None)
             elif isinstance(each, Tensor):
                 addresses.append(address := each.data_ptr())
-                traits += each.shape, each.stride(), each.dtype, each.device, address % 16
+                traits += each.shape, each.stride(), each.dtype, each.get_device(), address % 16
             else:
                 addresses.append(0)
                 traits += type(each), each

@@ -116,9 +116,7 @@ def _attend(
         if ALONE:
             tokens = tl.where((first <= start) & (start < last), tokens, 0)
         live = tl.arange(0, C.step_tokens) < tokens
-        k = _load_cache(
-            k_ptr, tl.constexpr(C.k_strides), block, position, kv_head, live, C
-        )  # [step_tokens, dim]
+        k = _load_cache(k_ptr, tl.constexpr(C.k_strides), block, position, kv_head, live, C)
         v = _load_cache(v_ptr, tl.constexpr(C.v_strides), block, position, kv_head, live, C)
 
         scores = tl.where(live[None, :], dot(q, k.T, None), -float("inf"))  # [lanes, step_tokens]
