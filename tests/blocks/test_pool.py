@@ -1,4 +1,6 @@
+import copy
 import gc
+import operator
 import random
 import subprocess
 import sys
@@ -91,6 +93,54 @@ def test_a_batch_behaves_as_a_list():
     assert ids(head) == [1, 2]
     pool.free_blocks(batch)
     assert queue(pool) == [1, 5, 6, 4, 7, 8, 9]
+
+
+def test_adding_a_batch_to_a_list_in_place_extends_that_list():
+    pool = kg.BlockPool(10, True)
+    held = {"request": []}
+    for count in (2, 3):
+        blocks = held["request"]
+        blocks += pool.get_new_blocks(count)
+    assert ids(blocks + pool.get_new_blocks(1)) == [1, 2, 3, 4, 5, 6]
+    assert ids(held["request"]) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(operator.add, operator.iadd, operator.eq, operator.ne),
+        lambda a, b: (list(a) + b, a == b[:0], list(a[:0]) != a, list(a) == a),
+        lambda a, b: (a * 2, 2 * b),
+        lambda a, b: operator.imul(a, 2),
+        lambda a, b: operator.iadd(a, a),
+        lambda a, b: a.sort(key=lambda block: -block.block_id),
+        lambda a, b: (a.insert(1, b.pop()), b.remove(b[0])),
+        lambda a, b: (a.clear(), b.count(b[0])),
+        lambda a, b: operator.setitem(a, slice(1, 2), b),
+        lambda a, b: (copy.copy(a), b.copy().pop(), repr(b[:1])),
+        lambda a, b: (isinstance(a, list), bool(a), bool(a[:0]), a[np.int64(1)], a[True], (*b,)),
+    ],
+)
+def test_a_batch_does_what_a_list_does(use):
+    pool = kg.BlockPool(10, True)
+    batches = pool.get_new_blocks(3), pool.get_new_blocks(2)
+    lists = [list(batch) for batch in batches]
+    assert use(*batches) == use(*lists)
+    for batch, plain in zip(batches, lists, strict=True):
+        assert (batch.ids.tolist(), batch.copy()[1:].ids.tolist()) == (ids(plain), ids(plain[1:]))
+
+
+def test_a_list_has_no_method_that_would_see_a_packed_batch_as_empty():
+    packed = type(kg.BlockPool(2, True).get_new_blocks(1))
+    harmless = {
+        "__class_getitem__",
+        "__getattribute__",
+        "__new__",
+        "__sizeof__",
+        "__hash__",
+        "copy",
+    }
+    assert set(vars(list)) - set(vars(packed)) <= harmless
 
 
 def test_a_reversed_batch_is_an_iterator_that_freeing_uses_up():

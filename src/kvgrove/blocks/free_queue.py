@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvgrove.blocks.arrays import Ids
-from kvgrove.blocks.handles import NULL_ID, Blocks, Handles
+from kvgrove.blocks.handles import NULL_ID, Blocks, Handles, PackedBlocks
 
 
 class FreeQueue:
@@ -26,7 +26,7 @@ class FreeQueue:
         self.num_free_blocks = num_blocks - 1
 
     def get_all_free_blocks(self) -> Blocks:
-        return Blocks(self._handles, self._ids(), distinct=True)
+        return PackedBlocks(self._handles, self._ids(), distinct=True)
 
     def pop_front(self, count: int) -> Ids:
         head = self._head

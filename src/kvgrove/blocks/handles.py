@@ -1,8 +1,9 @@
 """Blocks as vLLM's programs see them: objects and lists. Both are views of a pool's arrays."""
 
+import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, MutableSequence
-from typing import Any, overload
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -42,10 +43,46 @@ class Block:
         return f"Block(block_id={self._id}, ref_cnt={self.ref_cnt}, block_hash={self.block_hash!r})"
 
 
-class Blocks(MutableSequence[Block]):
-    """Behaves as a list of blocks, but holds only an array of their ids."""
+class Blocks(list[Block]):
+    """A list of blocks that can give its ids as an array."""
 
-    __slots__ = ("_distinct", "_ids", "_owner")
+    __slots__ = ("_distinct", "_ids", "_owner")  # for `PackedBlocks`, which needs the same layout
+
+    @property
+    def ids(self) -> Ids:
+        """The block ids, as a new int64 array."""
+        return np.array([block.block_id for block in self], np.int64)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Blocks(found) if isinstance(index, slice) else found
+
+    def copy(self) -> "Blocks":
+        copied: Blocks = self[:]
+        return copied
+
+
+def _unpacking(name: str) -> Callable[..., Any]:
+    """The list method `name`, which reads the storage of its operands directly."""
+
+    def method(*operands: Any, **options: Any) -> Any:
+        for operand in operands:
+            if type(operand) is PackedBlocks:
+                operand._unpack()
+        return getattr(list, name)(*operands, **options)
+
+    return method
+
+
+class PackedBlocks(Blocks):
+    """`Blocks` that so far holds only an array of ids, which spares the pool a Python loop.
+
+    Indexing and iteration read the array. Anything else first fills the list, and turns the object
+    into a plain `Blocks`. It has to be a real list: no other type lets `a_list + batch` make a new
+    list and `a_list += batch` extend the old one.
+    """
+
+    __slots__ = ()
 
     def __init__(self, owner: "Handles", ids: Ids, distinct: bool) -> None:
         self._owner = owner
@@ -54,7 +91,6 @@ class Blocks(MutableSequence[Block]):
 
     @property
     def ids(self) -> Ids:
-        """The block ids, as a new int64 array."""
         return self._ids.copy()
 
     def __len__(self) -> int:
@@ -66,50 +102,28 @@ class Blocks(MutableSequence[Block]):
     def __reversed__(self) -> Iterator[Block]:
         return _Backwards(self._owner, self._ids, self._distinct)
 
-    @overload
-    def __getitem__(self, index: int) -> Block: ...
-    @overload
-    def __getitem__(self, index: slice) -> "Blocks": ...
-    def __getitem__(self, index: int | slice) -> "Block | Blocks":
+    def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Blocks(self._owner, self._ids[index], self._distinct)
-        return self._owner[int(self._ids[index])]
+            return PackedBlocks(self._owner, self._ids[index], self._distinct)
+        return self._owner[self._ids.item(operator.index(index))]
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        ids = self._ids.tolist()
-        if isinstance(index, slice):
-            ids[index] = self._owner.ids_of("value", value)
-        else:
-            (ids[index],) = self._owner.ids_of("value", [value])
-        self._ids, self._distinct = np.array(ids, np.int64), False
+    def __radd__(self, other: object) -> Any:
+        """Python asks this first for both `+` and `+=`. Declining hands them back to the list."""
+        self._unpack()
+        return NotImplemented
 
-    def __delitem__(self, index: int | slice) -> None:
-        self._ids = np.delete(self._ids, index)
+    def _unpack(self) -> None:
+        list.extend(self, iter(self))
+        self.__class__ = Blocks  # type: ignore[assignment]
 
-    def insert(self, index: int, value: Block) -> None:
-        self[index:index] = [value]
 
-    def extend(self, values: Iterable[Block]) -> None:
-        self[len(self) :] = values
-
-    def reverse(self) -> None:
-        self._ids = self._ids[::-1]
-
-    def copy(self) -> "Blocks":
-        return self[:]
-
-    def __add__(self, other: Iterable[Block]) -> list[Block]:
-        return [*self, *other]
-
-    def __radd__(self, other: Iterable[Block]) -> list[Block]:
-        """Python uses this for `a_list += batch` too, which therefore makes a new list."""
-        return [*other, *self]
-
-    def __eq__(self, other: object) -> bool:
-        return list(self) == list(other) if isinstance(other, Blocks | list) else NotImplemented
-
-    def __repr__(self) -> str:
-        return f"Blocks({np.array2string(self._ids, separator=', ')})"
+for _name in (
+    *("append", "clear", "count", "extend", "index", "insert", "pop", "remove", "reverse"),
+    *("sort", "__add__", "__iadd__", "__mul__", "__rmul__", "__imul__", "__contains__"),
+    *("__setitem__", "__delitem__", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
+    *("__repr__", "__reduce_ex__"),
+):
+    setattr(PackedBlocks, _name, _unpacking(_name))
 
 
 class _Backwards(Iterator[Block]):
@@ -124,9 +138,9 @@ class _Backwards(Iterator[Block]):
         self._left -= 1
         return self._owner[int(self._ids[self._left])]
 
-    def drain(self) -> Blocks:
+    def drain(self) -> PackedBlocks:
         left, self._left = self._left, 0
-        return Blocks(self._owner, self._ids[:left][::-1], self._distinct)
+        return PackedBlocks(self._owner, self._ids[:left][::-1], self._distinct)
 
 
 class Handles(dict[int, Block]):
@@ -142,7 +156,7 @@ class Handles(dict[int, Block]):
 
     def ids_of(self, name: str, blocks: Iterable[Block]) -> list[int]:
         """The ids of `blocks`, which must belong to this pool."""
-        if isinstance(blocks, Blocks) and blocks._owner is self:
+        if type(blocks) is PackedBlocks and blocks._owner is self:
             listed: list[int] = blocks._ids.tolist()
             return listed
         if not isinstance(blocks, Iterable):
@@ -157,7 +171,7 @@ class Handles(dict[int, Block]):
 
         The counts are None where every block came once.
         """
-        if type(blocks) is Blocks and blocks._distinct and blocks._owner is self:
+        if type(blocks) is PackedBlocks and blocks._distinct and blocks._owner is self:
             return blocks._ids, None
         if type(blocks) is _Backwards:
             return self.tally(name, blocks.drain())

@@ -10,7 +10,7 @@ import numpy as np
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.events import AllBlocksCleared, BlockRemoved, BlockStored, Event, short_hash
 from kvgrove.blocks.free_queue import FreeQueue
-from kvgrove.blocks.handles import NULL_ID, Block, Blocks, Handles
+from kvgrove.blocks.handles import NULL_ID, Block, Blocks, Handles, PackedBlocks
 from kvgrove.blocks.hash_index import HashIndex
 from kvgrove.blocks.limits import MAX_BLOCKS, OutOfBlocksError
 from kvgrove.runtime.scalars import check_int
@@ -71,7 +71,7 @@ class BlockPool:
     @cached_property
     def blocks(self) -> Blocks:
         """Every block, indexed by id."""
-        return Blocks(self._handles, np.arange(self.num_gpu_blocks), distinct=False)
+        return PackedBlocks(self._handles, np.arange(self.num_gpu_blocks), distinct=False)
 
     def get_new_blocks(self, num_blocks: int) -> Blocks:
         """Take blocks from the front of the free queue. Those that had a hash lose it."""
@@ -86,7 +86,7 @@ class BlockPool:
             self._evict(ids)
         if self.metrics_collector is not None:
             self._report("on_block_allocated", ids)
-        return Blocks(self._handles, ids, True)
+        return PackedBlocks(self._handles, ids, True)
 
     def free_blocks(self, ordered_blocks: Iterable[Block], evict_first: bool = False) -> None:
         """Let go of blocks. Those left with no holder join the free queue, in the given order.
