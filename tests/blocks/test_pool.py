@@ -228,6 +228,19 @@ def test_events():
     assert pool.take_events() == []
 
 
+@pytest.mark.parametrize("events", [False, True])
+def test_a_program_for_older_vllm(events):
+    pool = kg.BlockPool(6, True, events)
+    request = request_for(range(8))
+    groups = store(pool, request, group=0), store(pool, request, group=1)
+    pool.free_blocks(groups[0])
+    pool.touch((list(groups[0]), groups[1][:1], []))
+    pool.touch((groups[0][1:],))
+    pool.touch(())
+    assert ([block.ref_cnt for block in pool.blocks], queue(pool)) == ([0, 1, 2, 2, 1, 0], [5])
+    assert len(pool.take_events()) == 2 * events
+
+
 def test_a_reset_waits_until_nothing_is_held(caplog):
     pool = kg.BlockPool(4, True)
     blocks = store(pool, request_for(range(8)))
@@ -275,6 +288,8 @@ def cache(pool, blocks, stop=2, block_size=4, request=None, **options):
         (lambda p, b: p.free_blocks([b[0], 2]), TypeError, "ordered_blocks must hold blocks"),
         (lambda p, b: p.free_blocks(b[0]), TypeError, "iterable of blocks"),
         (lambda p, b: p.touch([p.blocks[7], *foreign()]), ValueError, "another pool"),
+        (lambda p, b: p.touch(([p.blocks[7]], foreign())), ValueError, "another pool"),
+        (lambda p, b: p.touch(([p.blocks[7]], b[0])), TypeError, "must hold blocks, got list"),
         (lambda p, b: p.get_new_blocks(4), kg.OutOfBlocksError, "needs 4, and the pool has 3"),
         (lambda p, b: p.get_new_blocks(-1), ValueError, "num_blocks must be at least 0"),
         (lambda p, b: p.get_new_blocks(1.0), TypeError, "num_blocks must be an integer"),
@@ -315,7 +330,7 @@ def test_a_batch_cannot_be_freed_twice():
 
 @pytest.mark.parametrize(
     ("args", "error"),
-    [((0, True), ValueError), ((2.0, True), TypeError), ((4, True, True), TypeError)],
+    [((0, True), ValueError), ((2.0, True), TypeError), ((4, True, True, True), TypeError)],
 )
 def test_bad_construction(args, error):
     with pytest.raises(error, match=r"num_gpu_blocks|hash_block_size"):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ class BlockPool:
         num_gpu_blocks: the size of the pool, the null block included.
         enable_caching: whether freed blocks that have a hash are the last to be reused.
         hash_block_size: tokens for each of a request's `block_hashes`. Default: one hash a block.
+            A bool in this place is `enable_kv_cache_events`, older vLLM's third argument.
         enable_kv_cache_events: whether to record events for `take_events`.
         metrics_collector: has `on_block_allocated`, `on_block_accessed` and `on_block_evicted`,
             which are called with a block, and `reset`.
@@ -52,6 +54,8 @@ class BlockPool:
     ) -> None:
         self.num_gpu_blocks = size = check_int("num_gpu_blocks", num_gpu_blocks, 1, MAX_BLOCKS)
         self.enable_caching = enable_caching
+        if isinstance(hash_block_size, bool) and not enable_kv_cache_events:
+            hash_block_size, enable_kv_cache_events = None, hash_block_size
         if hash_block_size is not None:
             hash_block_size = check_int("hash_block_size", hash_block_size, 1)
         self.hash_block_size = hash_block_size
@@ -104,9 +108,15 @@ class BlockPool:
             self.free_block_queue.push_back(hashed)
         self.free_block_queue.push_front(ids)
 
-    def touch(self, blocks: Iterable[Block]) -> None:
-        """Add a holder to each block, taking it out of the free queue if it had none."""
-        ids, times = self._handles.tally("blocks", blocks)
+    def touch(self, blocks: Iterable[Block] | tuple[Sequence[Block], ...]) -> None:
+        """Add a holder to each block, taking it out of the free queue if it had none.
+
+        As in older vLLM, `blocks` may also be a tuple of lists, one for each group.
+        """
+        flat: Any = blocks
+        if type(flat) in (tuple, list) and all(isinstance(group, list | tuple) for group in flat):
+            flat = flat[0] if len(flat) == 1 else chain.from_iterable(flat)
+        ids, times = self._handles.tally("blocks", flat)
         held, added = self._holders[ids], _ONE if times is None else times
         self.free_block_queue.remove(ids[held == _ZERO])
         self._holders[ids] = held + added
