@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import kvgrove as kg
 from tests.blocks.steps import compute, serve, start
@@ -172,6 +173,14 @@ def test_a_decode_step_grows_every_sequence_or_none(make):
     cache.append_each(rows[:2], np.array([7, 8]))
     assert [row.tokens for row in rows] == [[1, 7], [2, 2, 2, 2, 8], [3] * 4]
     assert cache.batch(rows).slots.tolist() == [1, 12]
+
+
+@pytest.mark.parametrize("token", [7, np.int32(7), np.array(7), torch.tensor(7), torch.tensor([7])])
+def test_one_token_in_any_form(make, token):
+    cache = make()
+    sequence = cache.admit([1])
+    cache.append(sequence, token)
+    assert sequence.tokens == [1, 7]
 
 
 def test_a_pin_outlasts_pressure(make):

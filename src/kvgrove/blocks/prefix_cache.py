@@ -100,7 +100,8 @@ class PrefixCache:
     def append(self, sequence: CachedSequence, tokens: int | Tokens) -> None:
         """Add a token, or several, to be computed by a later batch."""
         self._check_live("sequence", sequence)
-        new = as_tokens([tokens] if isinstance(tokens, int | np.integer) else tokens)
+        is_one = isinstance(tokens, int) or getattr(tokens, "ndim", None) == 0
+        new = as_tokens([tokens] if is_one else tokens)
         missing = self._blocks_for(len(sequence._tokens) + len(new)) - len(sequence._blocks)
         if sequence._borrows_last_block and new:
             self._copy_last_block(sequence, missing)
