@@ -165,6 +165,17 @@ def test_a_full_cache_can_still_write_after_a_cut(make):
     assert (compute(cache, sequence), sequence.block_ids, cache.lookup(NINE)) == ([], [0, 1], 4)
 
 
+def test_sequences_cut_into_one_block_need_a_block_each_and_no_more(make):
+    cache = make(2)
+    first = start(cache, [1, 2, 3, 4])
+    rows = [first, *cache.fork(first)]
+    for row in rows:
+        cache.truncate(row, 2)
+    cache.append_each(rows, [7, 8])
+    assert compute(cache, *rows) == [("copy", [[0, 1]])]
+    assert [row.block_ids for row in rows] == [[1], [0]]
+
+
 def test_a_decode_step_grows_every_sequence_or_none(make):
     cache = make(4)
     rows = [start(cache, tokens) for tokens in ([1], [2] * 4, [3] * 4)]

@@ -1,6 +1,7 @@
 """Tokens in, block tables and slots out."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -119,7 +120,7 @@ class PrefixCache:
             )
         full = [sequence for sequence in rows if len(sequence._tokens) % size == 0]
         borrowers = [sequence for sequence in rows if sequence._borrows_last_block]
-        self._store.require("the step", len(full) + sum(map(self._shares_last_block, borrowers)))
+        self._store.require("the step", len(full) + self._blocks_to_unshare(borrowers))
         for sequence in borrowers:
             self._copy_last_block(sequence, extra=0)
         for sequence, block in zip(full, self._store.allocate(len(full)).tolist(), strict=True):
@@ -290,14 +291,16 @@ class PrefixCache:
                 rows.append((sequence, stop))
         return rows
 
-    def _shares_last_block(self, sequence: CachedSequence) -> bool:
-        return bool(self._store.device.holders[sequence._blocks[-1]] > 1)
+    def _blocks_to_unshare(self, borrowers: list[CachedSequence]) -> int:
+        """One for each borrower, less the borrowed blocks that they leave with no holder."""
+        holders, leaving = self._store.device.holders, Counter(s._blocks[-1] for s in borrowers)
+        return len(borrowers) - sum(int(holders[block]) == n for block, n in leaving.items())
 
     def _copy_last_block(self, sequence: CachedSequence, extra: int) -> None:
         """Exchange a borrowed last block for a private copy, and add `extra` blocks."""
         store, borrowed = self._store, sequence._blocks[-1]
         # Dropping it first lets a full cache evict that very block, which then needs no copy.
-        store.require("the append", extra + self._shares_last_block(sequence))
+        store.require("the append", extra + self._blocks_to_unshare([sequence]))
         store.device.drop(_ids(sequence._blocks[-1:]))
         sequence._blocks[-1:] = new = _row(store.allocate(1 + extra))
         sequence._borrows_last_block = False
