@@ -104,3 +104,14 @@ def test_blocks_share_a_number_only_if_all_before_them_is_equal():
     named = [namer(Request(0, chunks, 0)) for chunks in ((a, b), (a, c), (c, b), (a, b, c), ())]
     assert named == [[0, 1, 2], [0, 3], [4, 5], [0, 1, 2], []]
     assert namer.num_blocks == 6
+
+
+@pytest.mark.parametrize("bom", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize(
+    "bad", [b"\xff", b"9" * 5000, b"[" * 100_000], ids=["bytes", "digits", "nesting"]
+)
+def test_a_line_that_cannot_be_read_at_all_is_named_too(tmp_path, bom, bad):
+    good = b'{"timestamp": 0, "input_length": 1, "output_length": 1, "hash_ids": [0]}'
+    (tmp_path / "trace.jsonl").write_bytes(bom + good + b"\r\n\r\n" + bad)
+    with pytest.raises(ValueError, match=r"trace\.jsonl, line 3: "):
+        read_trace(tmp_path)

@@ -2,12 +2,15 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 MOONCAKE_CHUNK_TOKENS = 512
+
+_LINE_END = re.compile(r"\r\n?|\n")
 
 # The parts of a RAGPulse prompt, in prompt order: its key, its table's file, that table's id key.
 _RAGPULSE_PARTS = (
@@ -127,11 +130,13 @@ def _find_trace(folder: Path) -> Path:
 
 def _read_lines(path: Path) -> Iterator[_Line]:
     data = path.read_bytes()
+    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        number = len(_LINE_END.split(error.object[: error.start].decode(encoding)))
+        raise ValueError(f"{path}, line {number}: not UTF-8 text ({error.reason})") from None
+    for number, line in enumerate(_LINE_END.split(text), 1):
         if not line.strip():
             continue
         place = f"{path}, line {number}"
@@ -142,6 +147,8 @@ def _read_lines(path: Path) -> Iterator[_Line]:
             raise ValueError(
                 f"{place}: not JSON ({problem}); each line must be one object, got {line!r:.40}"
             ) from None
+        except (ValueError, RecursionError) as error:  # too many digits, or too deeply nested
+            raise ValueError(f"{place}: {error}") from None
         if not isinstance(fields, dict):
             raise ValueError(f"{place}: expected a JSON object, got {type(fields).__name__}")
         yield _Line(place, fields)
