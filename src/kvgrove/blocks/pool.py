@@ -54,11 +54,11 @@ class BlockPool:
     ) -> None:
         self.num_gpu_blocks = size = check_int("num_gpu_blocks", num_gpu_blocks, 1, MAX_BLOCKS)
         self.enable_caching = enable_caching
+        self.hash_block_size: int | None = None
         if isinstance(hash_block_size, bool) and not enable_kv_cache_events:
-            hash_block_size, enable_kv_cache_events = None, hash_block_size
-        if hash_block_size is not None:
-            hash_block_size = check_int("hash_block_size", hash_block_size, 1)
-        self.hash_block_size = hash_block_size
+            enable_kv_cache_events = hash_block_size
+        elif hash_block_size is not None:
+            self.hash_block_size = check_int("hash_block_size", hash_block_size, 1)
         self.enable_kv_cache_events = enable_kv_cache_events
         self.metrics_collector = metrics_collector
         self.num_hash_lookahead_tokens = check_int(
