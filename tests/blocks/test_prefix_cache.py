@@ -72,6 +72,16 @@ def test_an_image_that_was_truncated_away_leaves_the_key(make):
     assert cache.lookup(NINE) == 8
 
 
+@pytest.mark.parametrize("length", [4, 6])
+def test_tokens_after_a_cut_do_not_pass_for_the_rest_of_an_image(make, length):
+    cache, images = make(), [("cat", 2, 6)]
+    sequence = cache.admit(NINE, images=images)
+    cache.truncate(sequence, length)
+    cache.append(sequence, NINE[length:])
+    compute(cache, sequence)
+    assert cache.lookup(NINE, images=images) == 4
+
+
 def test_a_partial_block_is_reused_before_a_tail_and_a_tail_before_a_head(make):
     cache = make(3)
     serve(cache, NINE[:8])

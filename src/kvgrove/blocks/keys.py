@@ -90,8 +90,17 @@ class Chain:
         return cls(block_size, sha256(root).digest(), tuple(spans))
 
     def cut(self, num_tokens: int) -> "Chain":
-        """The chain of the first `num_tokens` tokens: later images are gone."""
-        images = tuple(image for image in self.images if image[0] < num_tokens)
+        """The chain of the first `num_tokens` tokens, and of plain tokens that follow them.
+
+        Later images are gone. An image that is cut short is marked, or what follows would pass for
+        the rest of it.
+        """
+        mark = _field("cut at", num_tokens)
+        images = tuple(
+            (start, min(stop, num_tokens), fields + mark if stop > num_tokens else fields)
+            for start, stop, fields in self.images
+            if start < num_tokens
+        )
         return Chain(self.block_size, self.root, images)
 
     def extend(self, keys: list[bytes], tokens: "array[int]", num_blocks: int) -> list[bytes]:
