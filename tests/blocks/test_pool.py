@@ -1,4 +1,6 @@
+import copy
 import gc
+import operator
 import random
 import subprocess
 import sys
@@ -93,6 +95,54 @@ def test_a_batch_behaves_as_a_list():
     assert queue(pool) == [1, 5, 6, 4, 7, 8, 9]
 
 
+def test_adding_a_batch_to_a_list_in_place_extends_that_list():
+    pool = kg.BlockPool(10, True)
+    held = {"request": []}
+    for count in (2, 3):
+        blocks = held["request"]
+        blocks += pool.get_new_blocks(count)
+    assert ids(blocks + pool.get_new_blocks(1)) == [1, 2, 3, 4, 5, 6]
+    assert ids(held["request"]) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(operator.add, operator.iadd, operator.eq, operator.ne),
+        lambda a, b: (list(a) + b, a == b[:0], list(a[:0]) != a, list(a) == a),
+        lambda a, b: (a * 2, 2 * b),
+        lambda a, b: operator.imul(a, 2),
+        lambda a, b: operator.iadd(a, a),
+        lambda a, b: a.sort(key=lambda block: -block.block_id),
+        lambda a, b: (a.insert(1, b.pop()), b.remove(b[0])),
+        lambda a, b: (a.clear(), b.count(b[0])),
+        lambda a, b: operator.setitem(a, slice(1, 2), b),
+        lambda a, b: (copy.copy(a), b.copy().pop(), repr(b[:1])),
+        lambda a, b: (isinstance(a, list), bool(a), bool(a[:0]), a[np.int64(1)], a[True], (*b,)),
+    ],
+)
+def test_a_batch_does_what_a_list_does(use):
+    pool = kg.BlockPool(10, True)
+    batches = pool.get_new_blocks(3), pool.get_new_blocks(2)
+    lists = [list(batch) for batch in batches]
+    assert use(*batches) == use(*lists)
+    for batch, plain in zip(batches, lists, strict=True):
+        assert (batch.ids.tolist(), batch.copy()[1:].ids.tolist()) == (ids(plain), ids(plain[1:]))
+
+
+def test_a_list_has_no_method_that_would_see_a_packed_batch_as_empty():
+    packed = type(kg.BlockPool(2, True).get_new_blocks(1))
+    harmless = {
+        "__class_getitem__",
+        "__getattribute__",
+        "__new__",
+        "__sizeof__",
+        "__hash__",
+        "copy",
+    }
+    assert set(vars(list)) - set(vars(packed)) <= harmless
+
+
 def test_a_reversed_batch_is_an_iterator_that_freeing_uses_up():
     pool = kg.BlockPool(6, True)
     backwards = reversed(pool.get_new_blocks(4))
@@ -178,6 +228,19 @@ def test_events():
     assert pool.take_events() == []
 
 
+@pytest.mark.parametrize("events", [False, True])
+def test_a_program_for_older_vllm(events):
+    pool = kg.BlockPool(6, True, events)
+    request = request_for(range(8))
+    groups = store(pool, request, group=0), store(pool, request, group=1)
+    pool.free_blocks(groups[0])
+    pool.touch((list(groups[0]), groups[1][:1], []))
+    pool.touch((groups[0][1:],))
+    pool.touch(())
+    assert ([block.ref_cnt for block in pool.blocks], queue(pool)) == ([0, 1, 2, 2, 1, 0], [5])
+    assert len(pool.take_events()) == 2 * events
+
+
 def test_a_reset_waits_until_nothing_is_held(caplog):
     pool = kg.BlockPool(4, True)
     blocks = store(pool, request_for(range(8)))
@@ -225,6 +288,8 @@ def cache(pool, blocks, stop=2, block_size=4, request=None, **options):
         (lambda p, b: p.free_blocks([b[0], 2]), TypeError, "ordered_blocks must hold blocks"),
         (lambda p, b: p.free_blocks(b[0]), TypeError, "iterable of blocks"),
         (lambda p, b: p.touch([p.blocks[7], *foreign()]), ValueError, "another pool"),
+        (lambda p, b: p.touch(([p.blocks[7]], foreign())), ValueError, "another pool"),
+        (lambda p, b: p.touch(([p.blocks[7]], b[0])), TypeError, "must hold blocks, got list"),
         (lambda p, b: p.get_new_blocks(4), kg.OutOfBlocksError, "needs 4, and the pool has 3"),
         (lambda p, b: p.get_new_blocks(-1), ValueError, "num_blocks must be at least 0"),
         (lambda p, b: p.get_new_blocks(1.0), TypeError, "num_blocks must be an integer"),
@@ -265,7 +330,7 @@ def test_a_batch_cannot_be_freed_twice():
 
 @pytest.mark.parametrize(
     ("args", "error"),
-    [((0, True), ValueError), ((2.0, True), TypeError), ((4, True, True), TypeError)],
+    [((0, True), ValueError), ((2.0, True), TypeError), ((4, True, True, True), TypeError)],
 )
 def test_bad_construction(args, error):
     with pytest.raises(error, match=r"num_gpu_blocks|hash_block_size"):

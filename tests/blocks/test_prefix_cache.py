@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import kvgrove as kg
 from tests.blocks.steps import compute, serve, start
@@ -69,6 +70,16 @@ def test_an_image_that_was_truncated_away_leaves_the_key(make):
     cache.append(sequence, NINE[5:])
     compute(cache, sequence)
     assert cache.lookup(NINE) == 8
+
+
+@pytest.mark.parametrize("length", [4, 6])
+def test_tokens_after_a_cut_do_not_pass_for_the_rest_of_an_image(make, length):
+    cache, images = make(), [("cat", 2, 6)]
+    sequence = cache.admit(NINE, images=images)
+    cache.truncate(sequence, length)
+    cache.append(sequence, NINE[length:])
+    compute(cache, sequence)
+    assert cache.lookup(NINE, images=images) == 4
 
 
 def test_a_partial_block_is_reused_before_a_tail_and_a_tail_before_a_head(make):
@@ -164,6 +175,17 @@ def test_a_full_cache_can_still_write_after_a_cut(make):
     assert (compute(cache, sequence), sequence.block_ids, cache.lookup(NINE)) == ([], [0, 1], 4)
 
 
+def test_sequences_cut_into_one_block_need_a_block_each_and_no_more(make):
+    cache = make(2)
+    first = start(cache, [1, 2, 3, 4])
+    rows = [first, *cache.fork(first)]
+    for row in rows:
+        cache.truncate(row, 2)
+    cache.append_each(rows, [7, 8])
+    assert compute(cache, *rows) == [("copy", [[0, 1]])]
+    assert [row.block_ids for row in rows] == [[1], [0]]
+
+
 def test_a_decode_step_grows_every_sequence_or_none(make):
     cache = make(4)
     rows = [start(cache, tokens) for tokens in ([1], [2] * 4, [3] * 4)]
@@ -172,6 +194,14 @@ def test_a_decode_step_grows_every_sequence_or_none(make):
     cache.append_each(rows[:2], np.array([7, 8]))
     assert [row.tokens for row in rows] == [[1, 7], [2, 2, 2, 2, 8], [3] * 4]
     assert cache.batch(rows).slots.tolist() == [1, 12]
+
+
+@pytest.mark.parametrize("token", [7, np.int32(7), np.array(7), torch.tensor(7), torch.tensor([7])])
+def test_one_token_in_any_form(make, token):
+    cache = make()
+    sequence = cache.admit([1])
+    cache.append(sequence, token)
+    assert sequence.tokens == [1, 7]
 
 
 def test_a_pin_outlasts_pressure(make):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.events import AllBlocksCleared, BlockRemoved, BlockStored, Event, short_hash
 from kvgrove.blocks.free_queue import FreeQueue
-from kvgrove.blocks.handles import NULL_ID, Block, Blocks, Handles
+from kvgrove.blocks.handles import NULL_ID, Block, Blocks, Handles, PackedBlocks
 from kvgrove.blocks.hash_index import HashIndex
 from kvgrove.blocks.limits import MAX_BLOCKS, OutOfBlocksError
 from kvgrove.runtime.scalars import check_int
@@ -33,6 +34,7 @@ class BlockPool:
         num_gpu_blocks: the size of the pool, the null block included.
         enable_caching: whether freed blocks that have a hash are the last to be reused.
         hash_block_size: tokens for each of a request's `block_hashes`. Default: one hash a block.
+            A bool in this place is `enable_kv_cache_events`, older vLLM's third argument.
         enable_kv_cache_events: whether to record events for `take_events`.
         metrics_collector: has `on_block_allocated`, `on_block_accessed` and `on_block_evicted`,
             which are called with a block, and `reset`.
@@ -52,9 +54,11 @@ class BlockPool:
     ) -> None:
         self.num_gpu_blocks = size = check_int("num_gpu_blocks", num_gpu_blocks, 1, MAX_BLOCKS)
         self.enable_caching = enable_caching
-        if hash_block_size is not None:
-            hash_block_size = check_int("hash_block_size", hash_block_size, 1)
-        self.hash_block_size = hash_block_size
+        self.hash_block_size: int | None = None
+        if isinstance(hash_block_size, bool) and not enable_kv_cache_events:
+            enable_kv_cache_events = hash_block_size
+        elif hash_block_size is not None:
+            self.hash_block_size = check_int("hash_block_size", hash_block_size, 1)
         self.enable_kv_cache_events = enable_kv_cache_events
         self.metrics_collector = metrics_collector
         self.num_hash_lookahead_tokens = check_int(
@@ -71,7 +75,7 @@ class BlockPool:
     @cached_property
     def blocks(self) -> Blocks:
         """Every block, indexed by id."""
-        return Blocks(self._handles, np.arange(self.num_gpu_blocks), distinct=False)
+        return PackedBlocks(self._handles, np.arange(self.num_gpu_blocks), distinct=False)
 
     def get_new_blocks(self, num_blocks: int) -> Blocks:
         """Take blocks from the front of the free queue. Those that had a hash lose it."""
@@ -86,7 +90,7 @@ class BlockPool:
             self._evict(ids)
         if self.metrics_collector is not None:
             self._report("on_block_allocated", ids)
-        return Blocks(self._handles, ids, True)
+        return PackedBlocks(self._handles, ids, True)
 
     def free_blocks(self, ordered_blocks: Iterable[Block], evict_first: bool = False) -> None:
         """Let go of blocks. Those left with no holder join the free queue, in the given order.
@@ -104,9 +108,15 @@ class BlockPool:
             self.free_block_queue.push_back(hashed)
         self.free_block_queue.push_front(ids)
 
-    def touch(self, blocks: Iterable[Block]) -> None:
-        """Add a holder to each block, taking it out of the free queue if it had none."""
-        ids, times = self._handles.tally("blocks", blocks)
+    def touch(self, blocks: Iterable[Block] | tuple[Sequence[Block], ...]) -> None:
+        """Add a holder to each block, taking it out of the free queue if it had none.
+
+        As in older vLLM, `blocks` may also be a tuple of lists, one for each group.
+        """
+        flat: Any = blocks
+        if type(flat) in (tuple, list) and all(isinstance(group, list | tuple) for group in flat):
+            flat = flat[0] if len(flat) == 1 else chain.from_iterable(flat)
+        ids, times = self._handles.tally("blocks", flat)
         held, added = self._holders[ids], _ONE if times is None else times
         self.free_block_queue.remove(ids[held == _ZERO])
         self._holders[ids] = held + added
