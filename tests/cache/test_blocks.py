@@ -128,6 +128,7 @@ def test_bad_copies_write_nothing(call, error, message):
         (torch.ones(4, 2).half(), [{0: 1}], TypeError, "dst must have the dtype of src"),
         (torch.ones(9, 2), [{0: 1, 8: 4}], ValueError, "blocks 0 to 8 to blocks 0 to 3"),
         (torch.ones(4, 2), [12, {0: 1}], ValueError, "src must be contiguous and hold whole"),
+        (torch.ones(4, 2), [torch.tensor(8), {0: 1}], TypeError, "integer, got a tensor"),
         (torch.ones(4, 2), [], TypeError, "block_mapping must be"),
     ],
 )

@@ -67,6 +67,8 @@ def test_equals_norm_then_rope_then_write(
         ({"slot_mapping": [0, 1, 2]}, ValueError, "a row for each of 3 slots"),
         ({"k_norm_weight": torch.ones(4)}, ValueError, r"k_norm_weight must have shape \[8\]"),
         ({"eps": -1}, ValueError, "eps must be 0 or more"),
+        ({"eps": torch.tensor(0.1)}, TypeError, "eps must be a number, got a tensor"),
+        (dict.fromkeys(["key", "value"], torch.ones(2, 8)), ValueError, "not be the same memory"),
     ],
 )
 def test_bad_arguments_write_nothing(change, error, message):

@@ -89,6 +89,8 @@ def _swap(
 ) -> Launch | None:
     _check_cache("src", src, written=False)
     _check_cache("dst", dst, written=True)
+    if isinstance(block_size_in_bytes, Tensor):  # a repeated call would not see its value change
+        raise TypeError("block_size_in_bytes must be an integer, got a tensor")
     if block_size_in_bytes is not None:
         size = check_int("block_size_in_bytes", block_size_in_bytes, 1)
         src, dst = _as_byte_blocks("src", src, size), _as_byte_blocks("dst", dst, size)

@@ -76,6 +76,8 @@ def _rotate_and_write(
     count = slots.numel()
     check_rows("key", key, cache.k_layout, FLOAT_DTYPES, device, count)
     check_rows("value", value, cache.v_layout, (key.dtype,), device, count)
+    if value.numel() and value.data_ptr() in (query.data_ptr(), key.data_ptr()):
+        raise ValueError("value must not be the same memory as query or key, which are rotated")
     encoding = choose_encoding("key", key.dtype, cache, kv_cache_dtype, k_scale, v_scale)
     if q_norm_weight is not None:
         check_tensor("q_norm_weight", q_norm_weight, (size,), FLOAT_DTYPES, device)
@@ -83,6 +85,8 @@ def _rotate_and_write(
     if k_norm_weight is not None:
         check_tensor("k_norm_weight", k_norm_weight, (size,), FLOAT_DTYPES, device)
         k_norm_weight = k_norm_weight.contiguous()
+    if isinstance(eps, Tensor):  # a repeated call would not see its value change
+        raise TypeError("eps must be a number, got a tensor")
     if (eps := check_float("eps", eps)) < 0:
         raise ValueError(f"eps must be 0 or more, got {eps}")
 
