@@ -152,3 +152,8 @@ def test_bad_caches(cache, kv_layout, error, message):
     at, table = ints("cpu", [0], [0]), ints("cpu", [0], [0, 1], [1])
     with pytest.raises(error, match=message):
         flashinfer.append_paged_kv_cache(*torch.ones(2, 1, 1, 8), *at, cache, *table, kv_layout)
+
+
+def test_the_page_module_has_the_same_four_functions():
+    assert len(page.__all__) == 4
+    assert all(getattr(page, name) is getattr(flashinfer, name) for name in page.__all__)

@@ -1,4 +1,4 @@
-"""FlashInfer's appends. Request i owns kv_indices[kv_indptr[i] : kv_indptr[i + 1]]."""
+"""FlashInfer's page functions. Request i owns kv_indices[kv_indptr[i] : kv_indptr[i + 1]]."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,17 @@ from kvgrove.cache.fp8 import BITS
 from kvgrove.cache.indices import INDEX_DTYPES, as_indices, checkable, upload
 from kvgrove.cache.layouts import Cache
 from kvgrove.cache.transfer import PageTable, check_rows, write
-from kvgrove.compat.flashinfer.layout import PagedKVCache, as_pair, split_cache
+from kvgrove.compat.flashinfer._layout import PagedKVCache, as_pair, split_cache
+from kvgrove.compat.flashinfer._ragged import get_batch_indices_positions, get_seq_lens
 from kvgrove.runtime.checks import check_tensor
 from kvgrove.runtime.repeat import Launch, Repeatable
+
+__all__ = [
+    "append_paged_kv_cache",
+    "append_paged_mla_kv_cache",
+    "get_batch_indices_positions",
+    "get_seq_lens",
+]
 
 
 def append_paged_kv_cache(
