@@ -20,7 +20,10 @@ def test_every_spelling_builds_the_same_module():
         kg.get_rope(32, 32, 99, 500, False, older, None, 0.5),
         kg.get_rope(32, 16, max_position=99, base=500, is_neox_style=False, rope_scaling=older),
         kg.get_rope(**named, rotary_dim=16, base=500, rope_scaling=older),
+        kg.get_rope(32, 32, 99, 500, False, older | {"factor": (2,)}, None, 0.5, None),
+        kg.get_rope(32, 16, 99, 500, False, older, dual_chunk_attention_config=None),
         kg.get_rope(32, 99, False, newer, torch.half),
+        kg.get_rope(32, 99, False, newer, torch.half, 1),
         kg.get_rope(32, 99, is_neox_style=False, rope_parameters=newer),
         kg.get_rope(**named, rope_parameters=newer),
         kg.get_rope(**named, rotary_dim=16, rope_parameters=newer),
@@ -115,6 +118,8 @@ def test_longrope_switches_past_the_original_length(max_model_len, longest, is_l
             "rope_theta is given twice",
         ),
         ({"rope_scaling": "yarn"}, TypeError, "rope_scaling must be a dict"),
+        ({"rope_scaling": {"type": "linear", "factor": [2, 4]}}, TypeError, "must be a number"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, ValueError, "is not supported"),
     ],
 )
 def test_bad_arguments(arguments, error, message):
@@ -140,3 +145,31 @@ def test_bad_arguments(arguments, error, message):
 def test_bad_parameters(parameters, message):
     with pytest.raises(ValueError, match=message):
         kg.get_rope(16, 99, True, parameters)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "keywords", "rows"),
+    [
+        (None, {}, 300),
+        ({"type": "linear", "factor": 2}, {}, 600),
+        (YARN, {}, 1024),
+        (LONGROPE, {}, 300),
+        ({"type": "dynamic", "factor": 2}, {"max_model_len": 600}, 600),
+        ({"mrope_section": [4, 2, 2]}, {}, 1200),
+        ({"mrope_section": [4, 2, 2]}, {"mrope_positions_factor": 1}, 300),
+    ],
+)
+def test_the_table_holds_what_the_module_rotates_by(parameters, keywords, rows):
+    rope = kg.get_rope(16, 300, True, parameters, **keywords)
+    torch.testing.assert_close(rope.cos_sin_cache, torch.cat(cos_sin(rope, torch.arange(rows)), 1))
+    assert rope.cos_sin_cache is rope.cos_sin_cache
+    assert rope.state_dict() == {}
+
+
+def test_the_table_follows_the_module_and_costs_nothing_until_it_is_read(device):
+    with torch.device("meta"):
+        rope = kg.get_rope(16, 99, dtype=torch.bfloat16)
+    assert [(each.numel(), each.dtype) for each in rope.buffers()] == [(0, torch.bfloat16)]
+    table = rope.to(device, torch.half).cos_sin_cache
+    assert (table.shape, table.dtype, table.device) == ((99, 16), torch.half, device)
+    assert rope.cpu().cos_sin_cache.is_cpu

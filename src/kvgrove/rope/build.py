@@ -19,8 +19,15 @@ _OLDER_ORDER = (
     "rope_scaling",
     "dtype",
     "partial_rotary_factor",
+    "dual_chunk_attention_config",
 )
-_NEWER_ORDER = ("max_position", "is_neox_style", "rope_parameters", "dtype")
+_NEWER_ORDER = (
+    "max_position",
+    "is_neox_style",
+    "rope_parameters",
+    "dtype",
+    "mrope_positions_factor",
+)
 
 
 def get_rope(
@@ -34,6 +41,8 @@ def get_rope(
     rope_parameters: Mapping[str, Any] | None = None,
     dtype: torch.dtype | None = None,
     partial_rotary_factor: float | None = None,
+    dual_chunk_attention_config: None = None,
+    mrope_positions_factor: int | None = None,
     max_model_len: int | None = None,
 ) -> RotaryEmbedding:
     """Build a rotary embedding. Both of vLLM's signatures work, by keyword or by position:
@@ -42,9 +51,9 @@ def get_rope(
         get_rope(head_size, max_position, is_neox_style, rope_parameters, dtype)
 
     By default the whole head turns, in NeoX pairs, with base 10,000. `max_position` feeds the
-    scaling formulas and is no limit. Results have their input's dtype, whatever `dtype` says.
-    Dynamic and LongRoPE scaling follow each call's largest position, as in transformers, unless
-    `max_model_len` fixes the length that they scale for.
+    scaling formulas and is no limit. `dtype` and `mrope_positions_factor` affect only the module's
+    `cos_sin_cache`. Dynamic and LongRoPE scaling follow each call's largest position, as in
+    transformers, unless `max_model_len` fixes the length that they scale for.
     """
     given: dict[str, Any] = {
         "rotary_dim": rotary_dim,
@@ -55,6 +64,8 @@ def get_rope(
         "rope_parameters": rope_parameters,
         "dtype": dtype,
         "partial_rotary_factor": partial_rotary_factor,
+        "dual_chunk_attention_config": dual_chunk_attention_config,
+        "mrope_positions_factor": mrope_positions_factor,
     }
     _name_positional(positional, given)
     head_size = check_int("head_size", head_size, 2)
@@ -63,6 +74,9 @@ def get_rope(
         raise TypeError(f"is_neox_style must be True or False, got {neox!r}")
     if given["dtype"] not in (None, *FLOAT_DTYPES):
         raise TypeError(f"dtype must be float16, bfloat16 or float32, got {given['dtype']!r}")
+    if chunks := given["dual_chunk_attention_config"]:
+        raise ValueError(f"dual_chunk_attention_config is not supported, got {chunks!r:.60}")
+    max_position = check_int("max_position", given["max_position"], 1)
 
     scaling = modernise("rope_scaling", given["rope_scaling"])
     parameters = merge_parameters("rope_parameters", given["rope_parameters"], scaling)
@@ -74,15 +88,18 @@ def get_rope(
     interleaved = settings.flag("mrope_interleaved", False)
     if interleaved and sections is None:
         raise ValueError("mrope_interleaved needs mrope_section, which is missing")
-    spectrum = build_spectrum(settings, width, check_int("max_position", given["max_position"], 1))
+    spectrum = build_spectrum(settings, width, max_position)
     settings.finish()
+    rows = max(max_position, spectrum.reach)
     if max_model_len is not None:
-        spectrum = spectrum.fixed_at(check_int("max_model_len", max_model_len, 1))
-    _, *spatial = sections or (0, 0, 0)
-    pairing = Pairing(
-        head_size, width // 2, neox, bool(sections), spatial[0], spatial[1], interleaved
-    )
-    return RotaryEmbedding(pairing, spectrum, sections)
+        spectrum = spectrum.fixed_at(length := check_int("max_model_len", max_model_len, 1))
+        rows = max(rows, length)
+    if sections:  # a video's time ids outrun its tokens
+        spare = given["mrope_positions_factor"]
+        rows *= 4 if spare is None else check_int("mrope_positions_factor", spare, 1)
+    _, on_height, on_width = sections or (0, 0, 0)
+    pairing = Pairing(head_size, width // 2, neox, bool(sections), on_height, on_width, interleaved)
+    return RotaryEmbedding(pairing, spectrum, sections, rows, given["dtype"])
 
 
 def _name_positional(positional: Sequence[Any], given: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ _UNDERSTOOD = {
     *("rotary_dim", "qk_rope_head_dim", "ignore_keys_at_rope_validation"),
     *("no_rope_layers", "no_rope_layer_interval"),  # which layers call the module, not what it does
 }
+_UNSTATED_LENGTH = 2048  # sets only the rows of cos_sin_cache
 
 
 def rope_from_config(
@@ -41,7 +42,7 @@ def rope_from_config(
     return get_rope(
         head_size(text),
         rotary_dim=text.get("rotary_dim"),
-        max_position=1 if max_position is None else max_position,
+        max_position=_UNSTATED_LENGTH if max_position is None else max_position,
         is_neox_style=_is_neox(text) if is_neox_style is None else is_neox_style,
         rope_parameters=parameters,
         max_model_len=max_model_len,

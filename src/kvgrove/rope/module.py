@@ -20,12 +20,19 @@ class RotaryEmbedding(torch.nn.Module):
     and keys have the same token axes, and then [heads * head_size] or [heads, head_size].
     `offsets`, if given, is added to the positions.
 
-    It has no parameters and no buffers. It follows its inputs' device and computes in float32, so
-    casting a model to half precision never rounds the frequencies.
+    It follows its inputs' device and computes in float32, so casting a model to half precision
+    never rounds the frequencies.
     """
 
+    _cos_sin: Tensor
+
     def __init__(
-        self, pairing: Pairing, spectrum: Spectrum, mrope_section: list[int] | None
+        self,
+        pairing: Pairing,
+        spectrum: Spectrum,
+        mrope_section: list[int] | None,
+        cache_rows: int,
+        cache_dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
         self.head_size = pairing.head_size
@@ -36,6 +43,24 @@ class RotaryEmbedding(torch.nn.Module):
         self._pairing = pairing
         self._spectrum = spectrum
         self._tables: dict[torch.device, Tensor] = {}
+        self._cache_rows = cache_rows
+        # Empty until it is read, but a buffer from the start so that it follows `to`. It stays off
+        # the meta device, from which no checkpoint would bring it back.
+        empty = torch.empty(0, dtype=cache_dtype)
+        empty = torch.empty_like(empty, device="cpu") if empty.is_meta else empty
+        self.register_buffer("_cos_sin", empty, persistent=False)
+
+    @property
+    def cos_sin_cache(self) -> Tensor:
+        """vLLM's table, [positions, rotary_dim]: the cosines, then the sines.
+
+        It is for other kernels, and is built when first read. This module never uses it.
+        """
+        if self._cos_sin.numel() == 0:
+            positions = torch.arange(self._cache_rows, device=self._cos_sin.device)
+            halves = cos_sin(positions, self._waves(positions), self._pairing)
+            self._cos_sin = torch.cat([half[:, 0].to(self._cos_sin.dtype) for half in halves], 1)
+        return self._cos_sin
 
     def forward_native(
         self,

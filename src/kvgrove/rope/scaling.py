@@ -24,6 +24,7 @@ class Spectrum:
 
     table: Tensor
     at_length: Callable[[Tensor, Tensor], Tensor] | None = None
+    reach: int = 0  # the length that a constant scaling stretches the context to
 
     def fixed_at(self, length: int) -> "Spectrum":
         if self.at_length is None:
@@ -67,7 +68,14 @@ def _default(settings: Settings, rope: _Unscaled) -> Spectrum:
 
 
 def _linear(settings: Settings, rope: _Unscaled) -> Spectrum:
-    return Spectrum(_waves(1 / rope.periods() / settings.positive("factor")))
+    factor = settings.take("factor")
+    if factor is None:
+        raise ValueError("rope_type 'linear' needs 'factor', which is missing")
+    if isinstance(factor, list) and len(factor) == 1:  # vLLM lists one for each LoRA adapter
+        (factor,) = factor
+    factor = check_positive("factor", factor)
+    reach = math.ceil(rope.max_position * factor)
+    return Spectrum(_waves(1 / rope.periods() / factor), reach=reach)
 
 
 def _dynamic(settings: Settings, rope: _Unscaled) -> Spectrum:
@@ -130,7 +138,8 @@ def _yarn(settings: Settings, rope: _Unscaled) -> Spectrum:
     kept = 1 - ((pair - first) / (last - first or 0.001)).clamp(0, 1)
     periods = rope.periods()
     frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
-    return Spectrum(_waves(frequencies, _yarn_amplitude(settings, factor)))
+    waves = _waves(frequencies, _yarn_amplitude(settings, factor))
+    return Spectrum(waves, reach=math.ceil(original * factor))
 
 
 def _yarn_amplitude(settings: Settings, factor: float) -> float:
