@@ -81,3 +81,19 @@ def test_a_name_that_cannot_be_found(monkeypatch):
     monkeypatch.setattr(vllm, "find_spec", lambda name: None)
     with pytest.raises(ValueError, match="needs transformers"):
         get_config("some/model")
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gemma3n_text", "llama", "mistral", "qwen2"])
+def test_sizes_that_a_text_config_leaves_to_its_family(tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"model_type": model_type}}))
+    got = get_config(tmp_path).get_text_config()
+    expected = transformers.AutoConfig.for_model(model_type)
+    heads = ("num_attention_heads", "num_key_value_heads")
+    for key in ("hidden_size", "max_position_embeddings", *heads):
+        assert getattr(got, key) == getattr(expected, key)
+
+
+def test_a_missing_folder_is_not_looked_up_as_a_name(tmp_path):
+    for path in (tmp_path / "absent", str(tmp_path / "absent"), "./absent"):
+        with pytest.raises(ValueError, match="no such file or folder"):
+            get_config(path)

@@ -110,6 +110,13 @@ def test_deepseek_gives_the_scores_that_transformers_gives(interleave):
     torch.testing.assert_close(q @ k.T, (their_q @ their_k.mT)[0, 0], rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("model_type", ["deepseek_v2", "deepseek_v3", "llama4_text", "gpt_oss"])
+def test_a_head_size_that_a_checkpoint_leaves_to_its_family(model_type):
+    raw = {"model_type": model_type, **SIZES, "rope_theta": 1e4}
+    saved = transformers.AutoConfig.for_model(**raw)
+    assert repr(kg.rope_from_config(raw)) == repr(kg.rope_from_config(saved))
+
+
 def test_a_file_a_folder_and_gptj_names(tmp_path):
     path = tmp_path / "config.json"
     path.write_text('{"model_type": "gptj", "n_embd": 64, "n_head": 2, "rotary_dim": 8}')
@@ -150,6 +157,8 @@ def test_overrides_on_a_transformers_config():
         ({"rope_ratio": 500}, "rope_ratio=500, which may change the rotation"),
         ({"use_dynamic_ntk": True}, "use_dynamic_ntk=True"),
         ({"alibi": True}, "alibi=True"),
+        ({"qk_rope_head_dim": 8, "mla_use_nope": True}, "mla_use_nope=True"),
+        ({"rope_theta": float("nan")}, "rope_theta must be finite"),
         ({"position_embedding_type": "absolute"}, "position_embedding_type='absolute'"),
         ({"model_type": "nanochat"}, "rotation that is not supported"),
         ({"model_type": "gpt2"}, "needs rope_theta"),

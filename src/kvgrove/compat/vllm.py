@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -60,7 +60,12 @@ class _Platform:
 current_platform = _Platform()
 
 
-def get_config(model: str | os.PathLike[str], trust_remote_code: bool = False) -> SimpleNamespace:
+class _Config(SimpleNamespace):
+    def get_text_config(self) -> Self:
+        return self
+
+
+def get_config(model: str | os.PathLike[str], trust_remote_code: bool = False) -> _Config:
     """The config of a model's language part, with its keys as flat attributes.
 
     It always has `hidden_size`, `num_attention_heads`, `num_key_value_heads`, `head_dim`,
@@ -75,8 +80,9 @@ def get_config(model: str | os.PathLike[str], trust_remote_code: bool = False) -
         if (found := size(text, key)) is None:
             raise ValueError(f"the config of {model} needs {key}, which is missing")
         text[key] = check_int(key, found, 1)
-    text.setdefault("num_key_value_heads", text["num_attention_heads"])
-    check_int("num_key_value_heads", text["num_key_value_heads"], 1)
+    kv_heads = size(text, "num_key_value_heads")
+    kv_heads = text["num_attention_heads"] if kv_heads is None else kv_heads
+    text["num_key_value_heads"] = check_int("num_key_value_heads", kv_heads, 1)
     text.setdefault("head_dim", head_size(text))
 
     parameters = rope_parameters(text, "full_attention")
@@ -86,7 +92,7 @@ def get_config(model: str | os.PathLike[str], trust_remote_code: bool = False) -
         text["partial_rotary_factor"] = parameters.pop("partial_rotary_factor")
     kind = parameters.get("rope_type", "default")
     text["rope_scaling"] = {"type": kind, "rope_type": kind, **parameters} if parameters else None
-    return SimpleNamespace(**text)
+    return _Config(**text)
 
 
 def _find_config(model: str | os.PathLike[str], trust_remote_code: bool) -> object:
@@ -94,8 +100,10 @@ def _find_config(model: str | os.PathLike[str], trust_remote_code: bool) -> obje
         config = read_config(model)
         if not (trust_remote_code and "auto_map" in config):
             return config
+    elif not isinstance(model, str) or model.startswith(".") or Path(model).is_absolute():
+        raise ValueError(f"cannot read the config of {model}: there is no such file or folder")
     elif model in _QWEN_VL:
-        model_type, heads, kv_heads, max_position = _QWEN_VL[str(model)]
+        model_type, heads, kv_heads, max_position = _QWEN_VL[model]
         return {
             "model_type": model_type,
             "hidden_size": 128 * heads,

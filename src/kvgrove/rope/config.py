@@ -36,7 +36,7 @@ def rope_from_config(
     text = language_model(config)
     _refuse_the_unknown(text)
     parameters = rope_parameters(text, layer_type)
-    max_position = text.get("max_position_embeddings")
+    max_position = size(text, "max_position_embeddings")
     if max_position is None and _needs_max_position(parameters):
         raise ValueError(f"config needs max_position_embeddings for {parameters['rope_type']!r}")
     return get_rope(
@@ -121,7 +121,7 @@ def _is_neox(text: Mapping[str, Any]) -> bool:
         if not isinstance(interleave := text["rope_interleave"], bool):
             raise TypeError(f"rope_interleave must be true or false, got {interleave!r}")
         return not interleave
-    if "qk_rope_head_dim" in text:
+    if size(text, "qk_rope_head_dim") is not None:
         return family(text) in families.LATENT_NEOX
     return family(text) not in families.NEIGHBOUR_PAIRS
 
@@ -130,7 +130,7 @@ def _refuse_the_unknown(text: Mapping[str, Any]) -> None:
     if family(text) in families.UNSUPPORTED:
         raise ValueError(f"model_type {text['model_type']!r} has a rotation that is not supported")
     unknown = [key for key in text if is_about_rope(key) and key not in _UNDERSTOOD]
-    unknown += [key for key in ("alibi", "use_dynamic_ntk") if text.get(key)]
+    unknown += [key for key in ("alibi", "mla_use_nope", "use_dynamic_ntk") if text.get(key)]
     if not is_about_rope(text.get("position_embedding_type", "rope")):
         unknown.append("position_embedding_type")
     if any(word in str(text.get("per_layer_config")) for word in ("head_dim", "rope", "rotary")):

@@ -45,8 +45,10 @@ def merge_parameters(name: str, first: Any, second: Any) -> dict[str, Any]:
 
 def put(parameters: dict[str, Any], key: str, value: Any) -> None:
     """Set `key`, unless `value` is None. Two different values for one key are an error."""
-    if value is not None and parameters.setdefault(key, value) != value:
-        raise ValueError(f"{key} is given twice, as {parameters[key]!r} and as {value!r}")
+    if value is None:
+        return
+    if (first := parameters.setdefault(key, value)) is not value and first != value:
+        raise ValueError(f"{key} is given twice, as {first!r} and as {value!r}")
 
 
 class Settings:
