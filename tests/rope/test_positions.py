@@ -38,14 +38,34 @@ def test_images_with_nothing_between_them():
     assert positions.tolist() == [[0, 0, 2], [0, 0, 2], [0, 1, 2]]
 
 
+def empty_model(model_type):
+    config = transformers.AutoConfig.for_model(model_type)
+    config.text_config.num_hidden_layers = config.vision_config.depth = 0
+    with torch.device("meta"):
+        return transformers.AutoModel.from_config(config)
+
+
+@pytest.mark.parametrize("seconds", [0.3, 1 / 3, 2.5])
+def test_a_long_video_with_fractional_seconds_against_transformers(seconds):
+    pytest.importorskip("transformers", minversion="5.27")
+    model = empty_model("qwen2_5_vl")
+    video = {
+        "video_grid_thw": torch.tensor([[40, 2, 4]]),
+        "second_per_grid_ts": torch.tensor([seconds]),
+    }
+    ids = torch.tensor([TEXT] * 2 + [VIDEO] * 80 + [TEXT] * 2)
+    expected, expected_delta = model.get_rope_index(ids[None], mm_token_type_ids=ids[None], **video)
+    rate = model.config.vision_config.tokens_per_second
+    positions, delta = kg.mrope_positions(ids, **IDS, **video, tokens_per_second=rate)
+    assert positions.tolist() == expected[:, 0].tolist()
+    assert delta == expected_delta.item()
+
+
 @pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl"])
 def test_against_transformers(model_type):
     """Some releases cut the seconds to whole ones, and resume after a video's width and height
     alone. These videos, with whole seconds and more width than time, get the same ids from all."""
-    config = transformers.AutoConfig.for_model(model_type)
-    config.text_config.num_hidden_layers = config.vision_config.depth = 0
-    with torch.device("meta"):
-        model = transformers.AutoModel.from_config(config)
+    model = empty_model(model_type)
     grids = {
         "image_grid_thw": torch.tensor([[1, 6, 4], [1, 2, 10]]),
         "video_grid_thw": torch.tensor([[3, 4, 40], [2, 12, 2]]),
@@ -55,7 +75,7 @@ def test_against_transformers(model_type):
     rate = {}
     if model_type == "qwen2_5_vl":
         grids["second_per_grid_ts"] = torch.tensor([2.0, 1.0])
-        rate = {"tokens_per_second": config.vision_config.tokens_per_second}
+        rate = {"tokens_per_second": model.config.vision_config.tokens_per_second}
     expected, expected_delta = model.get_rope_index(ids[None], mm_token_type_ids=ids[None], **grids)
     positions, delta = kg.mrope_positions(ids, **IDS, **grids, **rate)
     assert positions.tolist() == expected[:, 0].tolist()
