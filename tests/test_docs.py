@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from kvgrove.bench.traces import read_trace
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -29,3 +31,9 @@ def test_the_drawing_is_what_the_command_prints(kvgrove_command):
     (shown,) = examples(ROOT / "docs" / "performance.md", "text")
     command, _, output = shown.partition("\n")
     assert kvgrove_command(*command.split()[2:]).out.strip() == output.strip()
+
+
+def test_the_example_trace_reads(tmp_path):
+    (line,) = examples(ROOT / "docs" / "cache-sizing.md", "json")
+    (tmp_path / "trace.jsonl").write_text(line)
+    assert [request.prompt_tokens for request in read_trace(tmp_path)] == [1100]

@@ -83,10 +83,11 @@ def test_a_plan_shows_each_row_each_of_its_tokens_once(plan_for_h100, batch, hea
     tables, host = plan._tables, plan._tables.buffer.numpy()
     order = host[tables.rows_at : tables.merges_at]
     seen, loaded = [[] for _ in order], 0
-    for start, stop, (blocks, offsets) in twin._runs(plan, host):
-        loaded += len(blocks)
-        for row in order[start:stop]:
-            seen[row] += (16 * blocks + offsets).tolist()
+    for run in twin.runs(plan, host):
+        slots = (16 * run.blocks[:, None] + np.arange(16)).ravel()[run.offset :][: run.tokens]
+        loaded += run.tokens
+        for row in order[run.start : run.stop]:
+            seen[row] += slots.tolist()
     for slots, string in zip(seen, token_strings(*batch, 16), strict=True):
         assert sorted(slots) == sorted(16 * block + at % 16 for at, block in enumerate(string))
     assert plan.stats.distinct <= plan.stats.loaded == loaded <= plan.stats.attended

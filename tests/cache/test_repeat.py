@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+import kvgrove as kg
 from kvgrove import cache_ops
 from kvgrove.cache import blocks, transfer
 from kvgrove.rope import fused, module
@@ -82,3 +83,16 @@ def test_the_debug_switch_checks_indices_on_the_device(launches, monkeypatch):
     with pytest.raises(ValueError, match="below the cache's 8 slots"):
         cache_ops.reshape_and_cache_flash(*arguments)
     assert len(launches) == 1
+
+
+def test_which_arguments_alias_makes_a_new_call(launches):
+    rope, indices = kg.get_rope(8, max_position=9), torch.arange(2)
+    (q, k, v), caches, weights = torch.ones(3, 2, 8), torch.zeros(2, 1, 4, 1, 8), torch.ones(2, 8)
+
+    def call(key, k_weight):
+        tensors = (indices, q, key, v, *caches, indices)
+        kg.rope_and_cache(rope, *tensors, q_norm_weight=weights[0], k_norm_weight=k_weight)
+
+    call(k, weights[0])
+    with pytest.raises(ValueError, match="key"):
+        call(q, weights[1])

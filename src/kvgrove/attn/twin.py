@@ -1,11 +1,13 @@
 """Attention and merging in plain PyTorch. The arguments are already checked.
 
 It follows the same plan as the kernels, but masks nothing: each run of steps that the same rows
-see is one dense product for just those rows.
+see is one dense attention for just those rows.
 """
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +16,31 @@ from kvgrove.attn import schedule, tiles
 from kvgrove.attn.native import Ints
 from kvgrove.attn.plans import Plan
 
-_RUN_ELEMENTS = 2**18  # of keys in one product, so that its operands stay in the processor's cache
+_RUN_ELEMENTS = 2**19  # of keys in one run, so that they stay in the processor's cache
+# What is behind scaled_dot_product_attention. Unlike that, it also returns the LSE.
+_fused_on_cpu = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
 
 
-@torch.no_grad()
+class Run(NamedTuple):
+    """Consecutive tokens that the sorted rows start:stop all see."""
+
+    start: int
+    stop: int
+    blocks: Ints
+    offset: int  # of the first token, in the first block
+    tokens: int
+
+    def gather(self, cache: torch.Tensor) -> torch.Tensor:
+        """Its keys or values, as float32 [1, kv_heads, tokens, dim]."""
+        if len(self.blocks) == 1:
+            held = cache[self.blocks[0]]
+        else:
+            held = cache.index_select(0, torch.as_tensor(self.blocks, device=cache.device))
+        tokens = held.flatten(0, -3)[None, self.offset : self.offset + self.tokens]
+        return tokens.float().contiguous().transpose(1, 2)
+
+
+@torch.inference_mode()
 def attend(
     q: torch.Tensor,
     k_cache: torch.Tensor,
@@ -27,59 +50,59 @@ def attend(
     out: torch.Tensor,
     lse: torch.Tensor | None,
 ) -> None:
-    geometry, tables = plan._geometry, plan._tables
+    kv_heads, group, tables = plan._geometry.kv_heads, plan._geometry.group, plan._tables
     host = tables.buffer.cpu()
     order = host[tables.rows_at : tables.merges_at].to(q.device, torch.int64)
 
-    # Everything is [kv_heads, sorted rows x group, ...], so a run's rows are one slice.
-    grouped = (len(q), geometry.kv_heads, geometry.group)
-    queries = q[order].float().unflatten(1, grouped[1:]).transpose(0, 1).flatten(1, 2)
-    acc = torch.zeros_like(queries)
-    total = torch.zeros_like(queries[..., :1])
-    peak = torch.full_like(total, torch.finfo(torch.float32).min)
+    # These are [1, kv_heads, sorted rows x group, ...], so that a run's rows are one slice.
+    by_head = q.index_select(0, order).unflatten(1, (kv_heads, group)).transpose(0, 1)
+    queries = by_head.contiguous().flatten(1, 2)[None].float()
+    outs = torch.zeros_like(queries)
+    lses = torch.full_like(queries[..., 0], -math.inf, dtype=torch.float64)
+    for run in runs(plan, host.numpy()):
+        lanes = (2, run.start * group, (run.stop - run.start) * group)
+        keys, values, so_far = run.gather(k_cache), run.gather(v_cache), lses.narrow(*lanes)
+        run_out, run_lse = _dense(queries.narrow(*lanes), keys, values, scale)
+        outs.narrow(*lanes).lerp_(run_out, (run_lse - so_far).sigmoid_().float().unsqueeze_(3))
+        so_far.copy_(torch.logaddexp(so_far, run_lse))
 
-    for start, stop, places in _runs(plan, host.numpy()):
-        lanes = np.s_[:, start * geometry.group : stop * geometry.group]
-        blocks, offsets = torch.from_numpy(places).to(q.device)
-        keys = k_cache[blocks, offsets].float().permute(1, 2, 0)  # [kv_heads, dim, tokens]
-        values = v_cache[blocks, offsets].float().transpose(0, 1)  # [kv_heads, tokens, dim]
-        scores = (queries[lanes] @ keys).mul_(scale)
-        new_peak = torch.maximum(peak[lanes], scores.amax(-1, keepdim=True))
-        weights, decay = scores.sub_(new_peak).exp_(), (peak[lanes] - new_peak).exp_()
-        total[lanes].mul_(decay).add_(weights.sum(-1, keepdim=True))
-        acc[lanes].mul_(decay).add_(weights @ values)
-        peak[lanes] = new_peak
-
-    def by_row(lanes: torch.Tensor) -> torch.Tensor:
-        return torch.unflatten(lanes, 1, grouped[::2]).transpose(0, 1).flatten(1, 2)
-
-    out[order] = by_row(acc / total.where(total != 0, 1)).to(out.dtype)
-    if lse is not None:
-        lse[order] = by_row(peak + total.log())[..., 0]
+    for target, result in ((out, outs), (lse, lses)):
+        if target is not None:
+            by_row = result[0].to(target.dtype).unflatten(1, (len(q), group)).transpose(0, 1)
+            target.index_copy_(0, order, by_row.flatten(1, 2))
 
 
-def _runs(plan: Plan, host: Ints) -> Iterator[tuple[int, int, Ints]]:
-    """Sorted rows start:stop, and the (block, offset) [2, tokens] of tokens that they all see."""
-    block_size, step_tokens = plan._geometry.block_size, plan._shape.step_tokens
+def _dense(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+) -> tuple[torch.Tensor, ...]:
+    """The output [1, heads, n, dim] and LSE [1, heads, n] of attention with no mask."""
+    if queries.is_cpu and _fused_on_cpu is not None and scale > 0:
+        return tuple(_fused_on_cpu(queries, keys, values, scale=scale))
+    scores = queries @ keys.mT * scale
+    return scores.softmax(-1) @ values, scores.logsumexp(-1)
+
+
+def runs(plan: Plan, host: Ints) -> Iterator[Run]:
+    """The work of `plan`, whose buffer is `host`."""
+    (_, kv_heads, head_dim, block_size), step_tokens = plan._geometry, plan._shape.step_tokens
+    most_steps = max(_RUN_ELEMENTS // (step_tokens * kv_heads * head_dim), 1)
     span_tokens = tiles.span_tokens(step_tokens, block_size)
-    step_elements = step_tokens * plan._geometry.kv_heads * plan._geometry.head_dim
-    most_steps = max(_RUN_ELEMENTS // step_elements, 1)
-    items = host[: plan._tables.steps_at].reshape(-1, schedule.ITEM_WIDTH)
     all_steps = host[plan._tables.steps_at : plan._tables.rows_at]
     all_steps = all_steps.reshape(-1, tiles.step_width(step_tokens, block_size))
-    for item in items.tolist():
+
+    for item in host[: plan._tables.steps_at].reshape(-1, schedule.ITEM_WIDTH).tolist():
         walk = np.arange(item[schedule.ITEM_STEPS]) * item[schedule.ITEM_DIRECTION]
-        steps = all_steps[item[schedule.ITEM_FIRST_STEP] + walk].astype(np.int64)
+        steps = all_steps[np.sort(item[schedule.ITEM_FIRST_STEP] + walk)]
         first, last, tokens = tiles.unpack_masks(steps[:, tiles.STEP_MASK])
-        first, last = first + item[schedule.ITEM_TILE_ROW], last + item[schedule.ITEM_TILE_ROW]
-        edges = np.flatnonzero((np.diff(first) != 0) | (np.diff(last) != 0)) + 1
-        for run in np.split(np.arange(len(steps)), edges):
-            for part in np.array_split(run, -(-len(run) // most_steps)):
-                step, token = np.nonzero(np.arange(step_tokens) < tokens[part, None])
-                step = part[step]
-                blocks = steps[step, tiles.STEP_BLOCKS + token // span_tokens]
-                offsets = (steps[step, tiles.STEP_POSITION] + token) % block_size
-                yield first[run[0]], last[run[0]], np.stack([blocks, offsets])
+        start, stop = first + item[schedule.ITEM_TILE_ROW], last + item[schedule.ITEM_TILE_ROW]
+        changes = np.flatnonzero(np.diff(start) | np.diff(stop)) + 1
+        for begin, end in pairwise([0, *changes.tolist(), len(steps)]):
+            for at in range(begin, end, most_steps):
+                part = slice(at, min(at + most_steps, end))
+                offset, count = steps[at, tiles.STEP_POSITION] % block_size, tokens[part].sum()
+                block_starts = np.arange(-offset, count, block_size).clip(0)
+                blocks = steps[part, tiles.STEP_BLOCKS :].ravel()[block_starts // span_tokens]
+                yield Run(int(start[at]), int(stop[at]), blocks, int(offset), int(count))
 
 
 @torch.no_grad()

@@ -31,7 +31,7 @@ def device_time(device: torch.device, calls: Sequence[Call]) -> float:
     On a GPU the calls replay as a CUDA graph, which leaves the host's launch cost out.
     """
     if device.type != "cuda":
-        return wall_time(device, calls[0], calls_per_repeat=1, repeats=3)
+        return wall_time(device, calls[0], calls_per_repeat=1, repeats=5)
     rounds = -(-_CALLS_PER_GRAPH // len(calls))
     with torch.cuda.device(device):
         for call in calls:

@@ -45,7 +45,8 @@ class Repeatable(Generic[*Arguments]):
     devices and settings. When those recur, the same launch is made on the new addresses. So:
 
     - The function's first arguments are, in order, the kernel's tensors or what those are views of.
-    - It reads values only from those, and from a GPU only if KVGROVE_CHECK_INDICES is set.
+    - It reads values only from those, and from a GPU only if KVGROVE_CHECK_INDICES is set. It
+      refuses a tensor where it wants a number, as a repeat would not see the value change.
 
     Where one of them is on the host, is a list, or has to be copied, every call is checked in full.
     """
@@ -67,7 +68,7 @@ class Repeatable(Generic[*Arguments]):
             else:
                 addresses.append(0)
                 traits += type(each), each
-        key: Hashable = (len(set(addresses)), *traits)  # the count changes if arguments alias
+        key: Hashable = (*map(addresses.index, addresses), *traits)  # with who aliases whom
         try:
             known = self._known.get(key)
         except TypeError:  # a list or an array
