@@ -182,3 +182,15 @@ def test_the_twin_follows_a_plan_made_for_the_kernels(device, monkeypatch):
     plan = problem.plan()
     monkeypatch.setenv("KVGROVE_BACKEND", "torch")
     problem.check(plan)
+
+
+@pytest.mark.parametrize("scale", [1.0, -1.0])
+@pytest.mark.parametrize(("key", "expected"), [(math.nan, math.nan), (-math.inf, 1.0)])
+def test_a_lone_last_token_that_is_not_finite_is_not_glossed_over(device, scale, key, expected):
+    problem = make_problem([[0, 1, 2, 3, 4], [0, 1, 2, 3, 5]], [65, 65], device)
+    problem.q[:], problem.k[:], problem.v[:] = scale, -0.5, 1
+    problem.k[4] = key
+    with torch.autocast(device.type, torch.bfloat16):
+        out, _ = problem.run(scale=scale)
+    assert_close(out[0], torch.full_like(out[0], expected), equal_nan=True)
+    assert (out[1] == 1).all()

@@ -86,3 +86,19 @@ def test_a_plan_for_the_gpu_refuses_cpu_tensors():
     problem = tree_problem("2_20", "cpu")
     with pytest.raises(ValueError, match="q must be on the plan's device, cuda:0, got cpu"):
         problem.run(problem.plan(device="cuda"))
+
+
+def test_a_plan_freed_while_another_stream_needs_it_is_not_overwritten():
+    problem = tree_problem("1,8_2048,30", "cuda")
+    plan, side = problem.plan(), torch.cuda.Stream()
+    expected, _ = problem.run(plan)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        problem.run(plan)  # so that the next call finds its memory without waiting
+        torch.cuda._sleep(1_000_000_000)
+        out, _ = problem.run(plan)
+    address = plan._tables.buffer.data_ptr()
+    del plan
+    assert problem.plan()._tables.buffer.data_ptr() != address
+    side.synchronize()
+    assert torch.equal(out, expected)

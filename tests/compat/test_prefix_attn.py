@@ -45,7 +45,12 @@ class Case:
         box.sort_by_kv_desc()
         assert box.kv_in_CTA == sorted(box.kv_in_CTA, reverse=True)
         box.to_tensor(self.device)
-        self.check(pat.KernelInfo(*([column] for column in vars(box).values())))
+        info = pat.KernelInfo(*([column] for column in vars(box).values()))
+        info.num_split_per_seq = [
+            ((box.q_table <= row) & (row < box.q_table + box.num_seqs_per_CTA)).sum().item()
+            for row in range(len(self.rows))
+        ]
+        self.check(info)
 
 
 def manual_group():
@@ -226,6 +231,10 @@ def test_misuse_is_named():
         case.check(pat.PrefixTreeCPP(16))
     with pytest.raises(TypeError, match="tree must be a PrefixTreeCPP or a KernelInfo, got Prefix"):
         case.check(pat.PrefixTree(16))
+    with pytest.raises(ValueError, match="each of q's 3 sequences, got 1 counts"):
+        case.check(pat.schedule_naive([3], [[0]], "cpu"))
+    with pytest.raises(TypeError, match=r"prefix_attn_with_kvcache\(\) missing 1 .* 'out'"):
+        case.check()
     with pytest.raises(ValueError, match="must be sorted"):
         pat.pack_prefix_blocks(case.group, 16)
     with pytest.raises(ValueError, match="a value of query_tables must be between 0 and 2, got 3"):

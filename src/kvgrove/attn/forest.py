@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvgrove.attn.limits import MAX_BLOCK_ID
 from kvgrove.attn.native import Ints, native
-
-MAX_BLOCK_ID = 2**31 - 1
 
 
 class Forest(NamedTuple):

@@ -73,6 +73,8 @@ def attend(
         v_cache.stride(),
     )
     buffer = tables.buffer.to(device)
+    if q.is_cuda and torch._C._cuda_getCurrentRawStream(device.index) != tables.stream:
+        buffer.record_stream(torch.cuda.current_stream(device))  # in case the plan is freed first
     partial = torch.empty(tables.slots * constants.slot_width, dtype=torch.float32, device=device)
     _attend_items(
         device,

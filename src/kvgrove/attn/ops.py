@@ -1,6 +1,6 @@
 """`attention` and `merge_states`: check the arguments, then hand over to a backend."""
 
-from functools import cache
+import functools
 from importlib import import_module
 from types import ModuleType
 from typing import Literal, overload
@@ -63,14 +63,16 @@ def attention(
     device, dtypes = q.device, (q.dtype,)
     if device not in plan._devices:
         raise ValueError(f"q must be on the plan's device, {plan._devices[0]}, got {device}")
-    for name, cache_ in (("k_cache", k_cache), ("v_cache", v_cache)):
-        check_tensor(name, cache_, ("blocks", block_size, kv_heads, head_dim), dtypes, device)
-        if plan._max_block >= cache_.shape[0]:
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        check_tensor(name, cache, ("blocks", block_size, kv_heads, head_dim), dtypes, device)
+        if plan._max_block >= cache.shape[0]:
             raise ValueError(
                 f"the plan's block_table uses block id {plan._max_block}, "
-                f"but {name} has only {cache_.shape[0]} blocks"
+                f"but {name} has only {cache.shape[0]} blocks"
             )
     scale = head_dim**-0.5 if scale is None else check_float("scale", scale)
+    if scale and not 1e-30 <= abs(scale) <= 1e30:
+        raise ValueError(f"scale must be 0, or between 1e-30 and 1e30 in size, got {scale}")
     if out is None:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     else:
@@ -105,7 +107,7 @@ def merge_states(
     return out, lse
 
 
-@cache
+@functools.cache
 def _backend(triton: bool) -> ModuleType:
     """Imported on first use, so that the twin works where Triton is not installed."""
     return import_module("kvgrove.attn.launch" if triton else "kvgrove.attn.twin")

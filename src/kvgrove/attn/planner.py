@@ -1,6 +1,6 @@
 """`plan`: check a batch's description, find its prefixes, and divide the work."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,18 @@ from numpy.typing import NDArray
 
 from kvgrove.attn.cost import divide_for_gpu, divide_for_twin
 from kvgrove.attn.forest import find_forest
+from kvgrove.attn.limits import (
+    MAX_COPIED_ENTRIES,
+    MAX_HEAD_DIM,
+    MAX_HEADS,
+    MAX_ROW_TOKENS,
+    MAX_ROWS,
+)
 from kvgrove.attn.native import Ints
 from kvgrove.attn.plans import Plan, build_plan
 from kvgrove.attn.shapes import Geometry, describe_gpu
 from kvgrove.runtime.backend import resolve_device, uses_triton
 from kvgrove.runtime.checks import check_int
-
-MAX_ROWS = 2**18
-MAX_ROW_TOKENS = 2**24
-MAX_HEADS = 1024
-MAX_HEAD_DIM = 256
 
 Indices = torch.Tensor | NDArray[np.integer[Any]] | Sequence[Any]
 
@@ -81,6 +83,9 @@ def check_geometry(q_heads: int, kv_heads: int, head_dim: int, block_size: int) 
 
 def check_batch(block_table: Indices, seq_lens: Indices, block_size: int) -> tuple[Ints, Ints]:
     """The table as dense int32 or int64, and the lengths as int64, which the table can hold."""
+    for name, rows in (("block_table", block_table), ("seq_lens", seq_lens)):
+        if isinstance(rows, Sized) and getattr(rows, "ndim", None) != 0 and len(rows) > MAX_ROWS:
+            raise ValueError(f"{name} has {len(rows):,} rows; the limit is {MAX_ROWS:,}")
     given = _to_array("seq_lens", seq_lens, ("rows",))
     widths: Ints | int
     if isinstance(block_table, list | tuple):
@@ -104,8 +109,10 @@ def check_batch(block_table: Indices, seq_lens: Indices, block_size: int) -> tup
             f"seq_lens[{row}] is {given[row]}, but that row of block_table holds only "
             f"{width * block_size} tokens ({width} blocks of {block_size})"
         )
-    if table.dtype not in (np.int32, np.int64) or not table.flags.c_contiguous:
-        table = table[:, : -(-lengths.max(initial=0) // block_size)].astype(np.int64, order="C")
+    if table.dtype not in (np.int32, np.int64) or not table.flags.carray:
+        table = table[:, : -(-lengths.max(initial=0) // block_size)]
+        _check_copy(*table.shape)
+        table = table.astype(np.int32 if np.can_cast(table.dtype, np.int32) else np.int64, "C")
     return table, lengths
 
 
@@ -125,8 +132,6 @@ def _to_array(name: str, values: Indices, axes: tuple[str, ...]) -> NDArray[Any]
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
     if array.ndim != len(axes):
         raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(array.shape)}")
-    if axes[0] == "rows" and len(array) > MAX_ROWS:
-        raise ValueError(f"{name} has {len(array):,} rows; the limit is {MAX_ROWS:,}")
     return array
 
 
@@ -136,7 +141,16 @@ def _pad_rows(rows: Sequence[Any]) -> tuple[Ints, Ints]:
         _to_array(f"block_table[{index}]", row, ("blocks",)) for index, row in enumerate(rows)
     ]
     widths = np.array([len(array) for array in arrays], np.int64)
+    _check_copy(len(arrays), int(widths.max(initial=0)))
     table = np.zeros((len(arrays), widths.max(initial=0)), np.int64)
     for padded, array in zip(table, arrays, strict=True):
         padded[: len(array)] = array
     return table, widths
+
+
+def _check_copy(rows: int, width: int) -> None:
+    if rows * width > MAX_COPIED_ENTRIES:
+        raise ValueError(
+            f"block_table has {rows:,} x {width:,} entries; above {MAX_COPIED_ENTRIES:,}, "
+            "it must be a contiguous int32 or int64 tensor"
+        )

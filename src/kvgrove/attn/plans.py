@@ -8,12 +8,11 @@ import torch
 
 from kvgrove.attn.cost import Division
 from kvgrove.attn.forest import Forest
+from kvgrove.attn.limits import MAX_PLAN_WORDS
 from kvgrove.attn.native import Ints
 from kvgrove.attn.schedule import ITEM_WIDTH, MERGE_WIDTH, write_items, write_merges
 from kvgrove.attn.shapes import Geometry, TileShape
 from kvgrove.attn.tiles import STEP_MASK, step_width, write_steps
-
-MAX_PLAN_WORDS = 2**29
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Tables(NamedTuple):
     """A plan's int32 buffer: the items, then the tables at these offsets."""
 
     buffer: torch.Tensor
+    stream: int  # that it was allocated on, if on a GPU
     steps_at: int
     rows_at: int  # the caller's index of each sorted row
     merges_at: int
@@ -102,8 +102,9 @@ def build_plan(
     merged, depth = write_merges(merges, host[sources_at:], items, forest.rows)
 
     buffer = staging.to(devices[0], non_blocking=True)
+    stream = torch._C._cuda_getCurrentRawStream(devices[0].index) if pinned else 0
     tables = Tables(
-        buffer, steps_at, rows_at, merges_at, sources_at, len(items), merged, slots, depth
+        buffer, stream, steps_at, rows_at, merges_at, sources_at, len(items), merged, slots, depth
     )
     stats = PlanStats(forest.attended, forest.distinct, loaded)
     return Plan(stats, geometry, shape, tables, rows, forest.max_block, devices)

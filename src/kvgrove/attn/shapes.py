@@ -81,7 +81,7 @@ def tile_shapes(padded_dim: int, gpu: Gpu) -> tuple[TileShape, TileShape]:
 
     GPUs with less shared memory take shorter steps. Any shape must also fit it in float32.
     """
-    roomy = gpu.shared_bytes >= H100.shared_bytes
+    roomy = gpu.shared_bytes >= 228 * 1024
     step_tokens = min((8192 if roomy else 4096) // padded_dim, 64)
 
     def fit(lanes: int, most_resident: int) -> TileShape:

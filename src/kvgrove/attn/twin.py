@@ -17,6 +17,7 @@ from kvgrove.attn.native import Ints
 from kvgrove.attn.plans import Plan
 
 _RUN_ELEMENTS = 2**19  # of keys in one run, so that they stay in the processor's cache
+_NO_KEYS = -1e300  # an LSE that can be subtracted from -inf, and that is -inf as float32
 # What is behind scaled_dot_product_attention. Unlike that, it also returns the LSE.
 _fused_on_cpu = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
 
@@ -58,7 +59,7 @@ def attend(
     by_head = q.index_select(0, order).unflatten(1, (kv_heads, group)).transpose(0, 1)
     queries = by_head.contiguous().flatten(1, 2)[None].float()
     outs = torch.zeros_like(queries)
-    lses = torch.full_like(queries[..., 0], -math.inf, dtype=torch.float64)
+    lses = torch.full_like(queries[..., 0], _NO_KEYS, dtype=torch.float64)
     for run in runs(plan, host.numpy()):
         lanes = (2, run.start * group, (run.stop - run.start) * group)
         keys, values, so_far = run.gather(k_cache), run.gather(v_cache), lses.narrow(*lanes)
@@ -77,9 +78,13 @@ def _dense(
 ) -> tuple[torch.Tensor, ...]:
     """The output [1, heads, n, dim] and LSE [1, heads, n] of attention with no mask."""
     if queries.is_cpu and _fused_on_cpu is not None and scale > 0:
-        return tuple(_fused_on_cpu(queries, keys, values, scale=scale))
-    scores = queries @ keys.mT * scale
-    return scores.softmax(-1) @ values, scores.logsumexp(-1)
+        out, lse = _fused_on_cpu(queries, keys, values, scale=scale)
+        if lse.all():  # it answers 0 where the logits are all -inf, or all NaN
+            return out, lse
+    with torch.autocast(queries.device.type, enabled=False):
+        scores = queries @ keys.mT * scale
+        lse = scores.logsumexp(-1)
+        return scores.softmax(-1).masked_fill_(lse[..., None] == -math.inf, 0) @ values, lse
 
 
 def runs(plan: Plan, host: Ints) -> Iterator[Run]:

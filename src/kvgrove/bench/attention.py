@@ -84,7 +84,7 @@ def measure(
         name: device_time(device, [partial(attend, q, *cache) for cache in caches])
         for name, attend in contenders.items()
     }
-    baseline = list(times)[-1]
+    baseline = next(name for name in ("flashinfer", "sdpa", "unshared") if name in times)
     return Result(
         batch=batch.name,
         rows=len(batch.lengths),

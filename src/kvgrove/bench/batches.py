@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgrove.attn.limits import MAX_ROW_TOKENS, MAX_ROWS
 from kvgrove.bench.traces import BlockNamer, Request
 
 # PAT's test shapes, which are run with 64 query heads, 8 KV heads and blocks of 32.
@@ -28,7 +29,7 @@ REFERENCE_TREES = (
     "1,10_4096,416",
 )
 
-_MAX_TABLE_ENTRIES = 2**26
+_MAX_ENTRIES = 2**26  # of a table, which is built as lists
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def tree_rows(levels: Sequence[tuple[int, int]], block_size: int) -> tuple[NDArr
     leaves = levels[-1][0]
     ends = np.cumsum([tokens for _, tokens in levels], dtype=object) // block_size
     ends[-1] = -(-sum(tokens for _, tokens in levels) // block_size)
-    _check_size(leaves, ends[-1])
+    _check_size(leaves, sum(tokens for _, tokens in levels), block_size)
     columns, num_blocks = [], 0
     for (nodes, _), width in zip(levels, np.diff(ends, prepend=0), strict=True):
         blocks = num_blocks + np.arange(nodes * width).reshape(nodes, width)
@@ -85,7 +86,7 @@ def tree_batch(text: str, block_size: int, seed: int = 0) -> Batch:
 
 def rollout_batch(prompts: int, samples: int, block_size: int, seed: int = 0) -> Batch:
     """A 500-token system prompt, prompts of 1,000 to 5,000 tokens, and samples of 1 to 511."""
-    _check_size(prompts * samples, 6011 // block_size)
+    _check_size(prompts * samples, 6011, block_size)
     random = np.random.default_rng(seed)
     requests = [
         Request(0, ((("system", 0), 500), (("prompt", index), tokens)), int(sampled))
@@ -109,7 +110,7 @@ def _in_flight(
     lengths = [
         request.prompt_tokens + new for request, new in zip(requests, generated, strict=True)
     ]
-    _check_size(len(lengths), max(lengths) // block_size)
+    _check_size(len(lengths), max(lengths), block_size)
     namer = BlockNamer(block_size)
     rows = [namer(request) for request in requests]
     num_blocks = namer.num_blocks
@@ -132,6 +133,6 @@ def _shuffled(
     return Batch(name, table, np.array(lengths, np.int32)[order], block_size, len(ids))
 
 
-def _check_size(rows: int, width: int) -> None:
-    if rows * max(width, 1) > _MAX_TABLE_ENTRIES:
-        raise ValueError(f"a batch of {rows:,} rows of {width:,} blocks is too large to build")
+def _check_size(rows: int, tokens: int, block_size: int) -> None:
+    if rows > MAX_ROWS or tokens > MAX_ROW_TOKENS or rows * tokens > _MAX_ENTRIES * block_size:
+        raise ValueError(f"a batch of {rows:,} rows of {tokens:,} tokens is too large")

@@ -152,7 +152,7 @@ def _check_cache(name: str, cache: Tensor, written: bool) -> None:
         raise ValueError(f"{name} must have shape [blocks, ...], got []")
     if cache.itemsize > 8:
         raise TypeError(f"{name} must have elements of at most 8 bytes, got {cache.dtype}")
-    if written and 0 in cache.stride():
+    if written:
         check_writable(name, cache)
 
 

@@ -41,12 +41,14 @@ def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
 
 
 def check_writable(name: str, tensor: torch.Tensor) -> None:
-    """Refuse to write to an expanded view, whose elements share memory."""
+    """Refuse to write to a view whose elements share memory, such as an expanded one."""
     if tensor.is_contiguous():
         return
-    if any(
-        step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    ):
-        raise ValueError(
-            f"{name} is written to, so its elements must not overlap; got strides {tensor.stride()}"
-        )
+    extent = 1  # of the axes with smaller strides
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step < extent:
+            raise ValueError(
+                f"{name} is written to, so its elements must not overlap; "
+                f"got strides {tensor.stride()}"
+            )
+        extent += (size - 1) * step

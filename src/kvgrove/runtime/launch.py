@@ -79,8 +79,9 @@ def _starter(binary: Any) -> Start:
     settings = triton.knobs.runtime
 
     def start(grid: Grid, stream: int, arguments: tuple[object, ...]) -> None:
-        hooks = settings.launch_enter_hook
-        if _RUN_IS_KNOWN and not getattr(hooks, "calls", hooks):
+        before, after = settings.launch_enter_hook, settings.launch_exit_hook
+        listening = getattr(before, "calls", before) or getattr(after, "calls", after)
+        if _RUN_IS_KNOWN and not listening:
             function, metadata = binary.function, binary.packed_metadata
             binary.run(*grid, stream, function, metadata, None, None, None, *arguments)
         else:

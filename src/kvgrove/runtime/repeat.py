@@ -27,7 +27,8 @@ class Launch(NamedTuple):
     num_warps: int
 
     def run(self) -> "Start | None":
-        return self.launcher(*self[1:6], num_warps=self.num_warps)
+        launcher, device, grid, tensors, scalars, layout, num_warps = self
+        return launcher(device, grid, tensors, scalars, layout, num_warps=num_warps)
 
 
 class _Known(NamedTuple):

@@ -7,9 +7,12 @@ from typing import Any
 
 def check_int(name: str, value: Any, low: int, high: int | None = None) -> int:
     """Return `value` as an int, which must lie between `low` and `high`, both included."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    number = operator.index(value)
     if number < low or (high is not None and number > high):
         bounds = f"at least {low:,}" if high is None else f"between {low:,} and {high:,}"
         raise ValueError(f"{name} must be {bounds}, got {number:,}")
@@ -18,9 +21,12 @@ def check_int(name: str, value: Any, low: int, high: int | None = None) -> int:
 
 def check_float(name: str, value: Any) -> float:
     """Return `value` as a finite float."""
-    if isinstance(value, bool) or not hasattr(value, "__float__"):
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        number = None
+    if number is None or isinstance(value, bool | str | bytes):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    number = float(value)
     if not math.isfinite(number):
         raise ValueError(f"{name} must be finite, got {number}")
     return number

@@ -8,7 +8,7 @@ from kvgrove.runtime.backend import interpreting
 
 LN_2 = tl.constexpr(0.6931471805599453)
 # Where a running maximum starts. Unlike -inf, it gives 0 when taken from itself.
-LOWEST = tl.constexpr(-3.0e38)
+LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 # Triton's interpreter holds bfloat16 as raw bits: it cannot multiply them, and it rounds to zero.
 _INTERPRETED = tl.constexpr(interpreting())

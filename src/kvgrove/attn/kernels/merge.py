@@ -46,9 +46,10 @@ def merge_slots(
         lses, outs = (), ()  # type: tuple[tl.tuple, tl.tuple]
         new_peak = peak
         for part in tl.static_range(UNROLL):
-            at, listed = slots[part].to(tl.int64) * C.slot_width, slots[part] >= 0
-            lses += (tl.load(lse_at + at, mask=listed & used, other=-float("inf")),)  # [heads]
-            outs += (tl.load(head_at + at, mask=listed & head_mask, other=0.0),)  # [heads, dim]
+            at = slots[part].to(tl.int64) * C.slot_width
+            listed = slots[part].broadcast_to(HEADS) >= 0
+            lses += (tl.load(lse_at + at, mask=listed & used, other=-float("inf")),)
+            outs += (tl.load(head_at + at, mask=listed[:, None] & head_mask, other=0.0),)
             new_peak = tl.maximum(new_peak, lses[part])
         decay = tl.exp2(peak - new_peak)
         peak, total, acc = new_peak, total * decay, acc * decay[:, None]

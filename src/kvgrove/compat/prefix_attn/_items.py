@@ -111,6 +111,11 @@ def recover_batch(
             for sequence in sequences:
                 found[check_int("a value of query_tables", sequence, 0, rows - 1)].append(item)
 
+    if (splits := _to_list(info.num_split_per_seq)) != [len(items) for items in found]:
+        raise ValueError(
+            f"num_split_per_seq must count the items of each of q's {rows} sequences, "
+            f"got {len(splits)} counts: {splits!r:.60}"
+        )
     for sequence, items in enumerate(found):
         items.sort(key=lambda item: (item.tokens % block_size != 0, item.rank))
         if len(items) > 1 and items[-2].tokens % block_size:

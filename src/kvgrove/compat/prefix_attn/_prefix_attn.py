@@ -82,7 +82,10 @@ def prefix_attn_with_kvcache(
     or that class's fields one by one. Only a `PrefixTreeCPP` keeps its plan between calls.
     """
     bind = _bind_tree if len(args) + len(kwargs) <= 4 else _bind_fields
-    tree, scale, out = bind(*args, **kwargs)
+    try:
+        tree, scale, out = bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(str(error).replace(bind.__name__, "prefix_attn_with_kvcache")) from None
     check_tensor("q", q, ("batch", 1, "q_heads", "head_dim"), FLOAT_DTYPES)
     check_tensor("out", out, q.shape, (q.dtype,))
     check_tensor("k_cache_paged", k_cache_paged, ("blocks", "size", "heads", "dim"), (q.dtype,))
@@ -120,5 +123,5 @@ def _bind_fields(
     out: torch.Tensor,
     timing_: object = None,
 ) -> tuple[object, float, torch.Tensor]:
-    info = KernelInfo(query_tables, block_tables, num_seqs_per_CTAs, CTA_ranks, kv_in_CTAs)
-    return info, softmax_scale, out
+    items = (query_tables, block_tables, num_seqs_per_CTAs, CTA_ranks, kv_in_CTAs)
+    return KernelInfo(*items, MNW, num_split_per_seq), softmax_scale, out
