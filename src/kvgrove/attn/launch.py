@@ -11,7 +11,7 @@ from kvgrove.attn.kernels.merge import merge_pairs, merge_slots
 from kvgrove.attn.plans import Plan
 from kvgrove.attn.shapes import Geometry, Gpu, TileShape, describe_gpu
 from kvgrove.attn.tiles import span_tokens, step_width
-from kvgrove.runtime.backend import interpreting
+from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.launch import Launcher
 
 _attend_items = Launcher(attend_items)

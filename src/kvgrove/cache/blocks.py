@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.cache.indices import as_indices, capturing, checkable, upload
-from kvgrove.runtime.backend import interpreting, uses_triton
+from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import check_int, check_writable
+from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.repeat import Launch, Repeatable
 
 BlockMapping = (

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvgrove.cache.layouts import Cache
 from kvgrove.runtime.checks import check_tensor
-from kvgrove.runtime.repeat import checking_indices
+from kvgrove.runtime.environment import checking_indices
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 Slots = Tensor | NDArray[np.integer[Any]] | Sequence[int]

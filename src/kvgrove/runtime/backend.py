@@ -1,15 +1,16 @@
 """The choice between an op's Triton kernel and its PyTorch twin."""
 
-import os
 from functools import cache
 from importlib.util import find_spec
 
 import torch
 
+from kvgrove.runtime.environment import backend_choice, interpreting
+
 
 def uses_triton(device: torch.device) -> bool:
     """Whether ops on `device` run Triton kernels: on CUDA, unless KVGROVE_BACKEND overrides it."""
-    choice = os.environ.get("KVGROVE_BACKEND") or "auto"
+    choice = backend_choice() or "auto"
     if choice == "auto":
         return device.type == "cuda" and _has_triton()
     if choice == "torch":
@@ -23,11 +24,6 @@ def uses_triton(device: torch.device) -> bool:
             f"KVGROVE_BACKEND=triton needs CUDA tensors or TRITON_INTERPRET=1, got {device} tensors"
         )
     return True
-
-
-def interpreting() -> bool:
-    """Whether kernels run in Triton's interpreter. Triton reads this when it is first imported."""
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 @cache

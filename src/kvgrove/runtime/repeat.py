@@ -1,11 +1,12 @@
 """Skips the checks of a call just like an earlier one, as each layer's is after the first."""
 
-import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVarTuple
 
 import torch
 from torch import Tensor
+
+from kvgrove.runtime.environment import backend_choice, checking_indices
 
 if TYPE_CHECKING:
     from kvgrove.runtime.launch import Grid, Launcher, Start
@@ -57,19 +58,18 @@ class Repeatable(Generic[*Arguments]):
         self._known: dict[Hashable, _Known] = {}
 
     def __call__(self, *arguments: *Arguments) -> None:
-        traits: list[object] = [os.environ.get("KVGROVE_BACKEND")]
-        addresses = []
+        traits: list[object] = [backend_choice()]
+        addresses: list[int] = []
         for each in arguments:
-            if each is None:
-                addresses.append(0)
-                traits.append(None)
-            elif isinstance(each, Tensor):
+            if isinstance(each, Tensor):
                 addresses.append(address := each.data_ptr())
                 traits += each.shape, each.stride(), each.dtype, each.get_device(), address % 16
             else:
-                addresses.append(0)
+                addresses.append(~len(addresses))  # unlike any other
                 traits += type(each), each
-        key: Hashable = (*map(addresses.index, addresses), *traits)  # with who aliases whom
+        if len(set(addresses)) < len(addresses):
+            traits += map(addresses.index, addresses)  # who aliases whom
+        key: Hashable = tuple(traits)
         try:
             known = self._known.get(key)
         except TypeError:  # a list or an array
@@ -86,11 +86,6 @@ class Repeatable(Generic[*Arguments]):
             self._known.clear()
         rest = (*launch.scalars, *launch.layout)
         self._known[key] = _Known(start, launch.grid, launch.device.index, offsets, rest)
-
-
-def checking_indices() -> bool:
-    """The debug switch that has ops read their indices back from the GPU, and check them."""
-    return os.environ.get("KVGROVE_CHECK_INDICES", "0") not in ("0", "")
 
 
 def _replay(known: _Known, addresses: list[int]) -> bool:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvgrove.runtime.backend import interpreting
+from kvgrove.runtime.environment import interpreting
 
 LN_2 = tl.constexpr(0.6931471805599453)
 # Where a running maximum starts. Unlike -inf, it gives 0 when taken from itself.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from kvgrove.runtime.backend import interpreting
+from kvgrove.runtime.environment import interpreting
 
 INTERPRETED = tl.constexpr(interpreting())
 
