@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import kvgrove as kg
 from kvgrove.attn import schedule, twin
+from kvgrove.attn.arguments import check_batch
 from kvgrove.attn.forest import find_forest, grow_nodes
-from kvgrove.attn.planner import check_batch
 from kvgrove.attn.tiles import cut_tiles
 from kvgrove.bench.batches import REFERENCE_TREES, rollout_batch, tree_batch
 from tests.attn.problems import batches

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvgrove.attn.arguments import Indices, check_batch
 from kvgrove.attn.forest import find_forest, grow_nodes
-from kvgrove.attn.planner import Indices, check_batch
 from kvgrove.attn.tiles import cut_tiles
 from kvgrove.compat.prefix_attn.data_class import KernelInfo, PackedBox
 from kvgrove.runtime.checks import check_int

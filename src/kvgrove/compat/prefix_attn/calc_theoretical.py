@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from kvgrove.attn.arguments import Indices, check_batch, check_geometry
 from kvgrove.attn.forest import find_forest
-from kvgrove.attn.planner import Indices, check_batch, check_geometry
 from kvgrove.bench.attention import work
 from kvgrove.bench.timing import Ceilings, ceilings
 
