@@ -13,6 +13,7 @@ from kvgrove.attn.shapes import Geometry, Gpu, TileShape, describe_gpu
 from kvgrove.attn.tiles import span_tokens, step_width
 from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.launch import Launcher
+from kvgrove.runtime.scalars import padded
 
 _attend_items = Launcher(attend_items)
 _merge_slots = Launcher(merge_slots)
@@ -104,7 +105,7 @@ def merge(
     lse: torch.Tensor,
 ) -> None:
     _, heads, head_dim = out.shape
-    padded_dim = 1 << (head_dim - 1).bit_length()
+    padded_dim = padded(head_dim)
     constants = PairConstants(heads, head_dim, padded_dim, vectors=max(2048 // padded_dim, 1))
     _merge_pairs(
         out.device,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from kvgrove.attn.tiles import MAX_TILE_ROWS
+from kvgrove.runtime.scalars import padded
 
 
 class Geometry(NamedTuple):
@@ -23,7 +24,7 @@ class Geometry(NamedTuple):
     @property
     def padded_dim(self) -> int:
         """`head_dim` as the kernels hold it: a power of two, and wide enough to multiply."""
-        return max(1 << (self.head_dim - 1).bit_length(), 32)
+        return max(padded(self.head_dim), 32)
 
 
 class Gpu(NamedTuple):

@@ -38,8 +38,8 @@ def bench_attention(
     q_heads: Annotated[
         int | None, typer.Option(min=1, help="Query heads. Default: 32, or 64 with --reference.")
     ] = None,
-    kv_heads: batches.KvHeads = 8,
-    head_dim: batches.HeadDim = 128,
+    kv_heads: options.KvHeads = 8,
+    head_dim: options.HeadSize = 128,
     block_size: Annotated[
         int | None, typer.Option(min=1, help="Default: 16 tokens, or 32 with --reference.")
     ] = None,

@@ -27,10 +27,6 @@ Trace = Annotated[
 ]
 Requests = Annotated[int, typer.Option(min=1, help="How many requests of the trace run together.")]
 Start = Annotated[int, typer.Option(min=0, help="The first of them, from 0, in time order.")]
-QHeads = Annotated[int, typer.Option(min=1, help="Query heads.")]
-KvHeads = Annotated[int, typer.Option(min=1, help="Key and value heads.")]
-HeadDim = Annotated[int, typer.Option(min=1, help="The size of a head.")]
-BlockSize = Annotated[int, typer.Option(min=1, help="Tokens in a block of the cache.")]
 
 
 def choose_batches(

@@ -6,15 +6,19 @@ from typing import Annotated
 
 import typer
 
-from kvgrove.cli.options import CsvPath, DeviceName, DType, JsonPath, Seed, torch_dtype
+from kvgrove.cli.options import (
+    BlockSize,
+    CsvPath,
+    DeviceName,
+    DType,
+    HeadSize,
+    JsonPath,
+    KvHeads,
+    Seed,
+    TokenCounts,
+    torch_dtype,
+)
 from kvgrove.cli.results import TIMING_COLUMNS, measure_all
-
-TokenCounts = Annotated[
-    list[int] | None, typer.Option("--num-tokens", min=1, help="One or more token counts.")
-]
-KvHeads = Annotated[int, typer.Option(min=1, help="KV heads.")]
-HeadSize = Annotated[int, typer.Option(min=1, help="Channels in a head.")]
-BlockSize = Annotated[int, typer.Option(min=1, help="Tokens in a block.")]
 
 
 class CacheLayout(StrEnum):

@@ -8,8 +8,19 @@ from typing import Annotated
 import typer
 
 from kvgrove.bench.report import check_output, write_csv
-from kvgrove.cli.bench_cache import BlockSize, HeadSize, KvHeads, TokenCounts
-from kvgrove.cli.options import CsvPath, DeviceName, DType, JsonPath, Seed, torch_dtype
+from kvgrove.cli.options import (
+    BlockSize,
+    CsvPath,
+    DeviceName,
+    DType,
+    HeadSize,
+    JsonPath,
+    KvHeads,
+    QHeads,
+    Seed,
+    TokenCounts,
+    torch_dtype,
+)
 from kvgrove.cli.results import TIMING_COLUMNS, measure_all
 from kvgrove.cli.terminal import say
 
@@ -62,7 +73,7 @@ def mrope(
 
 def rope_and_cache(
     num_tokens: TokenCounts = None,
-    num_q_heads: Annotated[int, typer.Option(min=1, help="Query heads.")] = 32,
+    num_q_heads: QHeads = 32,
     num_kv_heads: KvHeads = 8,
     head_size: HeadSize = 128,
     block_size: BlockSize = 16,

@@ -23,6 +23,13 @@ JsonPath = Annotated[Path | None, typer.Option("--json", help="Write the results
 CsvPath = Annotated[Path | None, typer.Option("--csv", help="Write the results as CSV.")]
 PlotPath = Annotated[Path | None, typer.Option("--plot", help="Draw a .png, .svg or .pdf.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of the random data.")]
+QHeads = Annotated[int, typer.Option(min=1, help="Query heads.")]
+TokenCounts = Annotated[
+    list[int] | None, typer.Option("--num-tokens", min=1, help="One or more token counts.")
+]
+KvHeads = Annotated[int, typer.Option(min=1, help="KV heads.")]
+HeadSize = Annotated[int, typer.Option(min=1, help="Channels in a head.")]
+BlockSize = Annotated[int, typer.Option(min=1, help="Tokens in a block.")]
 
 
 def torch_dtype(dtype: DType) -> "torch.dtype":

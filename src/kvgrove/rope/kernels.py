@@ -12,11 +12,9 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from kvgrove.cache.fp8 import BITS, Encoding, as_bytes
-from kvgrove.cache.kernels.convert import INTERPRETED, narrow
 from kvgrove.cache.kernels.rows import (
     encoding_constants,
     head_scale,
-    padded,
     read_slots,
     store_cached,
     tile_rows,
@@ -24,8 +22,10 @@ from kvgrove.cache.kernels.rows import (
 )
 from kvgrove.cache.layouts import Cache, row_strides
 from kvgrove.rope.rotation import NO_NORM, Norm, Pairing
+from kvgrove.runtime.kernels import INTERPRETED, narrow
 from kvgrove.runtime.launch import Launcher
 from kvgrove.runtime.repeat import Launch
+from kvgrove.runtime.scalars import padded
 
 TILE_ELEMENTS = 2048
 WARPS = 4

@@ -1,4 +1,4 @@
-"""Checks of plain numbers, apart from `checks` so that host-side code need not import torch."""
+"""Plain numbers, kept apart from `checks` so that host-side code need not import torch."""
 
 import math
 import operator
@@ -30,3 +30,8 @@ def check_float(name: str, value: Any) -> float:
     if not math.isfinite(number):
         raise ValueError(f"{name} must be finite, got {number}")
     return number
+
+
+def padded(size: int) -> int:
+    """The least power of two that holds `size`, as tiles need."""
+    return 1 << (size - 1).bit_length() if size else 1

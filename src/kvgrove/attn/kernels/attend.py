@@ -14,9 +14,9 @@ from kvgrove.attn.kernels.common import (
     await_inputs,
     dot,
     normalize,
-    round_to,
     vectors,
 )
+from kvgrove.runtime.kernels import narrow
 
 ITEM_FIRST_STEP = tl.constexpr(schedule.ITEM_FIRST_STEP)
 ITEM_STEPS = tl.constexpr(schedule.ITEM_STEPS)
@@ -126,7 +126,7 @@ def _attend(
         weights = tl.exp2(scores * scale - tl.where(sees, new_peak, float("inf"))[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        acc = dot(round_to(weights, v.dtype), v, acc * decay[:, None])
+        acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None])
         peak = new_peak
     return normalize(acc, peak, total)
 
@@ -185,6 +185,6 @@ def _store(
     else:
         target = tl.load(rows_ptr + tl.load(item + ITEM_TILE_ROW) + row, mask=used, other=0)
         out_at, out_mask = vectors(out_ptr, target, head, used, C, *out_strides)
-        tl.store(out_at, round_to(out, out_ptr.dtype.element_ty), mask=out_mask)
+        tl.store(out_at, narrow(out, out_ptr.dtype.element_ty), mask=out_mask)
         if lse_ptr is not None:
             tl.store(lse_ptr + target.to(tl.int64) * C.q_heads + head, lse * LN_2, mask=used)

@@ -4,36 +4,22 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvgrove.runtime.environment import interpreting
+from kvgrove.runtime.kernels import INTERPRETED
 
 LN_2 = tl.constexpr(0.6931471805599453)
 # Where a running maximum starts. Unlike -inf, it gives 0 when taken from itself.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
-# Triton's interpreter holds bfloat16 as raw bits: it cannot multiply them, and it rounds to zero.
-_INTERPRETED = tl.constexpr(interpreting())
-
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """a @ b + acc. float32 is multiplied as float32, not as TF32."""
-    if _INTERPRETED:
+    if INTERPRETED:  # it holds bfloat16 as raw bits, and cannot multiply them
         a, b = a.to(tl.float32), b.to(tl.float32)
     if a.dtype == tl.float32:
         return tl.dot(a, b, acc, input_precision="ieee")
     else:
         return tl.dot(a, b, acc)
-
-
-@triton.jit
-def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """float32 `x` as the nearest value of `dtype`."""
-    if _INTERPRETED and dtype == tl.bfloat16:
-        bits = x.to(tl.uint32, bitcast=True)
-        nearest = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-        return nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        return x.to(dtype)
 
 
 @triton.jit

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from kvgrove.attn import schedule
-from kvgrove.attn.kernels.common import LN_2, LOWEST, await_inputs, normalize, round_to, vectors
+from kvgrove.attn.kernels.common import LN_2, LOWEST, await_inputs, normalize, vectors
+from kvgrove.runtime.kernels import narrow
 
 MERGE_ROW = tl.constexpr(schedule.MERGE_ROW)
 MERGE_FIRST = tl.constexpr(schedule.MERGE_FIRST)
@@ -59,7 +60,7 @@ def merge_slots(
 
     out, lse = normalize(acc, peak, total)
     out_at, out_mask = vectors(out_ptr, row, head, used, C, *out_strides)
-    tl.store(out_at, round_to(out, out_ptr.dtype.element_ty), mask=out_mask)
+    tl.store(out_at, narrow(out, out_ptr.dtype.element_ty), mask=out_mask)
     if lse_ptr is not None:
         tl.store(lse_ptr + row.to(tl.int64) * C.q_heads + head, lse * LN_2, mask=used)
 
@@ -102,5 +103,5 @@ def merge_pairs(
     acc = weight_a[:, None] * out_a + weight_b[:, None] * out_b
     out, log2_total = normalize(acc, 0.0, weight_a + weight_b)
     out_at, out_mask = vectors(out_ptr, row, head, used, C, C.heads * C.head_dim, C.head_dim, 1)
-    tl.store(out_at, round_to(out, out_ptr.dtype.element_ty), mask=out_mask)
+    tl.store(out_at, narrow(out, out_ptr.dtype.element_ty), mask=out_mask)
     tl.store(lse_ptr + index, peak + log2_total * LN_2, mask=used)

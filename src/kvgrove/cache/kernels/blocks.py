@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvgrove.cache.kernels.rows import padded
 from kvgrove.runtime.launch import Launcher
 from kvgrove.runtime.repeat import Launch
+from kvgrove.runtime.scalars import padded
 
 TILE_BYTES = 8192
 WARPS = 4

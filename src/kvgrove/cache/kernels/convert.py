@@ -1,24 +1,10 @@
-"""Conversions from and to float32 that give PyTorch's bits on every GPU and in the interpreter."""
+"""FP8 conversions that give PyTorch's bits on every GPU and in the interpreter."""
 
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from kvgrove.runtime.environment import interpreting
-
-INTERPRETED = tl.constexpr(interpreting())
-
-
-@triton.jit
-def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Round float32 to the nearest DTYPE."""
-    if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter would truncate
-        bits = x.to(tl.uint32, bitcast=True)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        narrowed = tl.where(x == x, rounded, 0x7FC0).to(tl.uint16).to(DTYPE, bitcast=True)
-    else:
-        narrowed = x.to(DTYPE)
-    return narrowed
+from kvgrove.runtime.kernels import INTERPRETED
 
 
 @triton.jit

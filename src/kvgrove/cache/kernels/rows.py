@@ -14,11 +14,6 @@ from kvgrove.cache.kernels.convert import to_fp8
 _FP8_NAMES = {None: None, torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
-def padded(size: int) -> int:
-    """The least power of two that holds `size`, as tiles need."""
-    return 1 << (size - 1).bit_length() if size else 1
-
-
 def encoding_constants(encoding: Encoding) -> tuple[str | None, int, int]:
     """A kernel's FP8, K_SCALE_STRIDE and V_SCALE_STRIDE."""
     fp8, k_scales, _, v_scales, _ = encoding

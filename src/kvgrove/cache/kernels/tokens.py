@@ -5,12 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgrove.cache.fp8 import Encoding, as_bytes
-from kvgrove.cache.kernels.convert import from_fp8, narrow
+from kvgrove.cache.kernels.convert import from_fp8
 from kvgrove.cache.kernels.rows import (
     cache_pointers,
     encoding_constants,
     head_scale,
-    padded,
     read_slots,
     store_cached,
     tile_rows,
@@ -18,8 +17,10 @@ from kvgrove.cache.kernels.rows import (
 )
 from kvgrove.cache.layouts import Cache, row_strides
 from kvgrove.cache.transfer import PageTable
+from kvgrove.runtime.kernels import narrow
 from kvgrove.runtime.launch import Launcher
 from kvgrove.runtime.repeat import Launch
+from kvgrove.runtime.scalars import padded
 
 TILE_ELEMENTS = 2048  # of K or V, whichever is wider
 WARPS = 4

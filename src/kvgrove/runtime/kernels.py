@@ -1,0 +1,20 @@
+"""What the kernels of every package share. Importing it imports Triton."""
+
+import triton
+import triton.language as tl
+
+from kvgrove.runtime.environment import interpreting
+
+INTERPRETED = tl.constexpr(interpreting())
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest DTYPE."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter would truncate
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        narrowed = tl.where(x == x, rounded, 0x7FC0).to(tl.uint16).to(DTYPE, bitcast=True)
+    else:
+        narrowed = x.to(DTYPE)
+    return narrowed
