@@ -75,6 +75,14 @@ def test_bad_input_gets_one_line(kvgrove_command, args, message):
     assert done.err.count("\n") == 1
 
 
+@pytest.mark.parametrize("option", ["--json", "--csv"])
+def test_results_never_overwrite_the_trace(kvgrove_command, trace, option):
+    before = trace.read_bytes()
+    done = kvgrove_command("bench", "attention", "--trace", trace, "--requests", 2, option, trace)
+    assert "would overwrite the trace" in done.err
+    assert trace.read_bytes() == before
+
+
 def test_more_requests_than_the_trace_has(kvgrove_command, trace):
     assert "has 2 requests, but --start 0 and" in kvgrove_command("explain", "--trace", trace).err
 

@@ -29,6 +29,12 @@ def check_output(path: Path | None) -> None:
         raise ValueError(f"cannot write {path}: the folder {path.parent} is read-only")
 
 
+def check_spares_trace(path: Path | None, trace: Path | None) -> None:
+    """Refuse to write over the trace that is being read, or over a file of its folder."""
+    if path and trace and path.resolve() in map(Path.resolve, (trace, *trace.glob("*.jsonl"))):
+        raise ValueError(f"cannot write {path}: that would overwrite the trace")
+
+
 def check_plot_output(path: Path | None) -> None:
     """As `check_output`, for a plot."""
     if path is None:

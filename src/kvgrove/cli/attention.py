@@ -61,8 +61,9 @@ def bench_attention(
     from kvgrove.bench.timing import describe_machine
     from kvgrove.runtime.backend import resolve_device
 
-    report.check_output(json_path)
-    report.check_output(csv_path)
+    for output in (json_path, csv_path):
+        report.check_output(output)
+        report.check_spares_trace(output, trace)
     report.check_plot_output(plot_path)
     device = resolve_device(device_name)
     on_gpu = device.type == "cuda"

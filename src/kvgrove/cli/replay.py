@@ -34,8 +34,7 @@ def replay(
     report.check_plot_output(plot)
     for output in (json, csv):
         report.check_output(output)
-        if output and output.resolve() in map(Path.resolve, (trace, *trace.glob("*.jsonl"))):
-            raise ValueError(f"cannot write {output}: that would overwrite the trace")
+        report.check_spares_trace(output, trace)
     requests = read_trace(trace)
     block_size = block_size or _natural_block_size(requests)
     run = Replay(requests, block_size)
