@@ -11,9 +11,12 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Plan": "kvgrove.attn.plans",
+    "Planner": "kvgrove.attn.planner",
     "attention": "kvgrove.attn.ops",
     "merge_states": "kvgrove.attn.ops",
+    "mla_attention": "kvgrove.attn.ops",
     "plan": "kvgrove.attn.planner",
+    "warmup": "kvgrove.attn.warmup",
     "AllBlocksCleared": "kvgrove.blocks.events",
     "BlockPool": "kvgrove.blocks.pool",
     "BlockRemoved": "kvgrove.blocks.events",
@@ -33,8 +36,11 @@ if TYPE_CHECKING:
     from kvgrove import cache_ops as cache_ops
     from kvgrove.attn.ops import attention as attention
     from kvgrove.attn.ops import merge_states as merge_states
+    from kvgrove.attn.ops import mla_attention as mla_attention
+    from kvgrove.attn.planner import Planner as Planner
     from kvgrove.attn.planner import plan as plan
     from kvgrove.attn.plans import Plan as Plan
+    from kvgrove.attn.warmup import warmup as warmup
     from kvgrove.blocks.events import AllBlocksCleared as AllBlocksCleared
     from kvgrove.blocks.events import BlockRemoved as BlockRemoved
     from kvgrove.blocks.events import BlockStored as BlockStored

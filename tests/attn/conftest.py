@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from kvgrove.attn import device_batches, shapes
+
 
 @pytest.fixture(autouse=True)
 def poisoned_memory(monkeypatch):
@@ -9,10 +11,31 @@ def poisoned_memory(monkeypatch):
     def poisoning(make):
         def make_poisoned(*args, **kwargs):
             tensor = make(*args, **kwargs)
-            return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
+            return tensor.fill_(
+                torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 2
+            )
 
         return make_poisoned
 
     monkeypatch.setattr(torch, "empty", poisoning(torch.empty))
     monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+
+
+@pytest.fixture
+def small_gpu(monkeypatch):
+    """The interpreter plans for few multiprocessors: it is quick, and programs get many items."""
+    monkeypatch.setattr(shapes, "H100", shapes.H100._replace(multiprocessors=5))
+    shapes.describe_gpu.cache_clear()
+    yield
+    shapes.describe_gpu.cache_clear()
+
+
+@pytest.fixture
+def kernels(monkeypatch, small_gpu):
+    """The kernels' device. Tensors on it are planned there, even if it is the interpreter's CPU."""
+    monkeypatch.setenv("KVGROVE_BACKEND", "triton")
+    if torch.cuda.is_available():
+        return torch.device("cuda:0")
+    monkeypatch.setattr(device_batches, "_is_on", lambda values, _: torch.is_tensor(values))
+    return torch.device("cpu")

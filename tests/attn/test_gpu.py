@@ -97,8 +97,8 @@ def test_a_plan_freed_while_another_stream_needs_it_is_not_overwritten():
         problem.run(plan)  # so that the next call finds its memory without waiting
         torch.cuda._sleep(1_000_000_000)
         out, _ = problem.run(plan)
-    address = plan._tables.buffer.data_ptr()
+    address = plan._buffer.data_ptr()
     del plan
-    assert problem.plan()._tables.buffer.data_ptr() != address
+    assert problem.plan()._buffer.data_ptr() != address
     side.synchronize()
     assert torch.equal(out, expected)

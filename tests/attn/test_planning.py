@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvgrove as kg
-from kvgrove.attn import schedule, twin
+from kvgrove.attn import tables, twin
 from kvgrove.attn.arguments import check_batch
 from kvgrove.attn.forest import find_forest, grow_nodes
 from kvgrove.attn.tiles import cut_tiles
@@ -66,9 +66,10 @@ def test_the_forest_is_the_sorted_rows_and_their_common_prefixes(batch):
 def test_no_other_cuts_walk_fewer_steps(shared, max_rows):
     shared = np.array([0, *shared])
     rows = len(shared)
-    first_rows, first_steps = cut_tiles(np.full(rows, 6), shared, 1, max_rows)
+    links = np.stack([0 * shared, shared], 1)
+    first_rows = cut_tiles(links, np.arange(rows + 1), max_rows, True)
     assert np.diff(first_rows).max() <= max_rows
-    assert first_steps[-1] == (6 - shared).sum() + min(
+    assert shared[first_rows[:-1]].sum() == min(
         shared[list(cuts)].sum()
         for count in range(rows)
         for cuts in itertools.combinations(range(1, rows), count)
@@ -80,11 +81,12 @@ def test_no_other_cuts_walk_fewer_steps(shared, max_rows):
 @given(batches(16, max_rows=150, max_growth=1500), st.sampled_from([(64, 8), (4, 4), (7, 1)]))
 def test_a_plan_shows_each_row_each_of_its_tokens_once(plan_for_h100, batch, heads):
     plan = plan_for_h100(*batch, 16, heads)
-    tables, host = plan._tables, plan._tables.buffer.numpy()
-    order = host[tables.rows_at : tables.merges_at]
+    host = tables.view_tables(plan._buffer.numpy(), plan._layout, plan._recipe.step_width)
+    order = host.queries[:, tables.QUERY_TOKEN]
     seen, loaded = [[] for _ in order], 0
     for run in twin.runs(plan, host):
-        slots = (16 * run.blocks[:, None] + np.arange(16)).ravel()[run.offset :][: run.tokens]
+        slots = (16 * run.blocks[:, None] + np.arange(16)).ravel()
+        slots = slots[run.position % 16 :][: run.tokens]
         loaded += run.tokens
         for row in order[run.start : run.stop]:
             seen[row] += slots.tolist()
@@ -92,9 +94,9 @@ def test_a_plan_shows_each_row_each_of_its_tokens_once(plan_for_h100, batch, hea
         assert sorted(slots) == sorted(16 * block + at % 16 for at, block in enumerate(string))
     assert plan.stats.distinct <= plan.stats.loaded == loaded <= plan.stats.attended
 
-    items = host[: tables.steps_at].reshape(-1, schedule.ITEM_WIDTH)
-    assert (items[:, schedule.ITEM_STOP] <= plan._shape.max_rows(plan._geometry)).all()
-    assert sorted(host[tables.sources_at :][: tables.slots]) == list(range(tables.slots))
+    (geometry, _, shape), slots = plan._recipe, plan._layout.slots
+    assert (host.items[:, tables.ITEM_STOP] <= shape.room(geometry)).all()
+    assert sorted(host.sources[:slots]) == list(range(slots))
 
 
 def test_stats_count_tokens(plan_for_h100):
@@ -115,13 +117,13 @@ def test_tiles_are_cut_between_prompts_not_through_them(plan_for_h100):
 def test_scratch_is_bounded_by_the_gpu_not_by_the_batch(plan_for_h100, tree):
     batch = rollout_batch(16, 16, 32) if tree == "rollouts" else tree_batch(tree, 32)
     plan = plan_for_h100(batch.table, batch.lengths, 32)
-    assert 4 * plan._tables.slots * 64 * 129 <= 20 * 2**20
-    assert plan._tables.buffer.nbytes <= batch.table.nbytes * 2 + 2**14
+    assert 4 * plan._layout.slots * 64 * 129 <= 20 * 2**20
+    assert plan._buffer.nbytes <= batch.table.nbytes * 2 + 2**14
 
 
 def test_one_long_row_is_spread_over_the_whole_gpu(plan_for_h100):
     batch = tree_batch("1_100000", 16)
-    assert plan_for_h100(batch.table, batch.lengths, 16)._tables.items * 8 >= 128
+    assert plan_for_h100(batch.table, batch.lengths, 16)._layout.places * 8 >= 128
 
 
 @pytest.mark.parametrize(("rows", "tokens"), [(16384, 3), (2, 1_000_000)])

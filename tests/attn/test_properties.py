@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvgrove.attn import cost, planner
+from kvgrove.attn import divisions, planner
 from tests.attn.problems import batches, forests, make_problem
 
 SHAPES = {
@@ -25,7 +25,7 @@ SHAPES = {
 def any_plan(problem, seed):
     with pytest.MonkeyPatch.context() as patch:
         pick = random.Random(seed).choice
-        patch.setattr(planner, "divide_for_gpu", lambda *batch: pick([*cost.candidates(*batch)]))
+        patch.setattr(planner, "divide_for_gpu", lambda *all: pick([*divisions.candidates(*all)]))
         return problem.plan()
 
 

@@ -11,21 +11,26 @@ from kvgrove.attn.limits import (
     MAX_COPIED_ENTRIES,
     MAX_HEAD_DIM,
     MAX_HEADS,
+    MAX_LATENT_DIM,
+    MAX_QUERY_TOKENS,
+    MAX_ROPE_DIM,
     MAX_ROW_TOKENS,
     MAX_ROWS,
 )
 from kvgrove.attn.native import Ints
-from kvgrove.attn.shapes import Geometry
+from kvgrove.attn.shapes import NO_WINDOW, Geometry, Rules
 from kvgrove.runtime.checks import check_int
 
 Indices = torch.Tensor | NDArray[np.integer[Any]] | Sequence[Any]
 
 
 def check_geometry(q_heads: int, kv_heads: int, head_dim: int, block_size: int) -> Geometry:
+    kv_heads = check_int("num_kv_heads", kv_heads, 1, MAX_HEADS)
+    widest = MAX_LATENT_DIM + MAX_ROPE_DIM if kv_heads == 1 else MAX_HEAD_DIM
     geometry = Geometry(
         check_int("num_q_heads", q_heads, 1, MAX_HEADS),
-        check_int("num_kv_heads", kv_heads, 1, MAX_HEADS),
-        check_int("head_dim", head_dim, 1, MAX_HEAD_DIM),
+        kv_heads,
+        check_int("head_dim", head_dim, 1, widest),
         check_int("block_size", block_size, 1, MAX_ROW_TOKENS),
     )
     if geometry.q_heads % geometry.kv_heads:
@@ -35,36 +40,67 @@ def check_geometry(q_heads: int, kv_heads: int, head_dim: int, block_size: int) 
     return geometry
 
 
+def check_rules(window: int | None, causal: bool, deterministic: bool, share: bool) -> Rules:
+    width = NO_WINDOW if window is None else min(check_int("window", window, 1), NO_WINDOW)
+    return Rules(width, bool(causal), bool(deterministic), bool(share))
+
+
+def check_queries(query_lens: Indices | None, lengths: Ints, causal: bool) -> tuple[Ints, Ints]:
+    """Each row's queries as int64, and its length: 0 if it has no query, as nothing is read."""
+    if query_lens is None:
+        return np.ones(len(lengths), np.int64), lengths
+    counts = check_lengths("query_lens", query_lens, len(lengths), MAX_QUERY_TOKENS)
+    if (total := counts.sum()) > MAX_QUERY_TOKENS:
+        raise ValueError(f"query_lens add up to {total:,}; the limit is {MAX_QUERY_TOKENS:,}")
+    if causal and (excess := (counts > lengths) & (lengths > 0)).any():
+        row = int(excess.argmax())
+        raise ValueError(
+            f"query_lens[{row}] is {counts[row]}, but seq_lens[{row}] is only {lengths[row]}; "
+            "a row's queries are its last tokens, so seq_lens counts them too"
+        )
+    return counts, np.where(counts > 0, lengths, 0)
+
+
+def check_lengths(name: str, values: Indices, rows: int, most: int) -> Ints:
+    """One count for each row, as int64."""
+    given = _to_array(name, values, ("rows",))
+    if len(given) != rows:
+        raise ValueError(f"block_table has {rows} rows, but {name} has {len(given)}")
+    counts = given.astype(np.int64)
+    if counts.view(np.uint64).max(initial=0) > most:  # which negative ones are too
+        row = int((counts.view(np.uint64) > most).argmax())
+        check_int(f"{name}[{row}]", given[row], 0, most)
+    return counts
+
+
 def check_batch(block_table: Indices, seq_lens: Indices, block_size: int) -> tuple[Ints, Ints]:
     """The table as dense int32 or int64, and the lengths as int64, which the table can hold."""
     for name, rows in (("block_table", block_table), ("seq_lens", seq_lens)):
         if isinstance(rows, Sized) and getattr(rows, "ndim", None) != 0 and len(rows) > MAX_ROWS:
             raise ValueError(f"{name} has {len(rows):,} rows; the limit is {MAX_ROWS:,}")
-    given = _to_array("seq_lens", seq_lens, ("rows",))
     widths: Ints | int
     if isinstance(block_table, list | tuple):
         table, widths = _pad_rows(block_table)
     else:
         table = _to_array("block_table", block_table, ("rows", "blocks"))
         widths = table.shape[1]
-    if len(table) != len(given):
-        raise ValueError(f"block_table has {len(table)} rows, but seq_lens has {len(given)}")
-
-    lengths = given.astype(np.int64)
-    misfits = (lengths < 0) | (lengths > np.minimum(widths * block_size, MAX_ROW_TOKENS))
-    if misfits.any():
-        row = int(misfits.argmax())
-        check_int(f"seq_lens[{row}]", given[row], 0, MAX_ROW_TOKENS)
-        width = np.broadcast_to(widths, len(table))[row]
-        raise ValueError(
-            f"seq_lens[{row}] is {given[row]}, but that row of block_table holds only "
-            f"{width * block_size} tokens ({width} blocks of {block_size})"
-        )
+    lengths = check_lengths("seq_lens", seq_lens, len(table), MAX_ROW_TOKENS)
+    check_table_holds(lengths, widths, block_size)
     if table.dtype not in (np.int32, np.int64) or not table.flags.carray:
         table = table[:, : -(-lengths.max(initial=0) // block_size)]
         _check_copy(*table.shape)
         table = table.astype(np.int32 if np.can_cast(table.dtype, np.int32) else np.int64, "C")
     return table, lengths
+
+
+def check_table_holds(lengths: Ints, widths: Ints | int, block_size: int) -> None:
+    if (misfits := lengths > widths * block_size).any():
+        row = int(misfits.argmax())
+        width = np.broadcast_to(widths, len(lengths))[row]
+        raise ValueError(
+            f"seq_lens[{row}] is {lengths[row]}, but that row of block_table holds only "
+            f"{width * block_size} tokens ({width} blocks of {block_size})"
+        )
 
 
 def _to_array(name: str, values: Indices, axes: tuple[str, ...]) -> NDArray[Any]:

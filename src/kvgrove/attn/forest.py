@@ -7,36 +7,55 @@ import numpy as np
 
 from kvgrove.attn.limits import MAX_BLOCK_ID
 from kvgrove.attn.native import Ints, native
+from kvgrove.attn.shapes import NO_WINDOW, Rules
 
 
 class Forest(NamedTuple):
     """A batch's rows in dictionary order of their blocks, which is a walk of its prefix forest.
 
     The rows under any node are neighbours, and two rows have as many tokens in common as the
-    least `shared` between them. So these three arrays, all [rows], describe the whole forest.
+    least `shared` between them. So these arrays, all [rows], describe the whole forest.
+
+    Under a sliding window, tokens before a row's start count as unknown, and are never looked at.
     """
 
     rows: Ints  # the caller's index of each row
+    starts: Ints  # the first token that any of its queries sees
     lengths: Ints  # its tokens
-    shared: Ints  # how many of them it has in common with the row before it
+    shared: Ints  # up to where they equal those of the row before it, from the later start on
     max_block: int  # the largest block id in use, or -1
     attended: int  # tokens, counted once for each row that has them
     distinct: int  # tokens, counted once
 
 
-def find_forest(table: Ints, lengths: Ints, block_size: int) -> Forest:
-    """Sort the rows of `table`, reading each about once. Entries past a length are not read."""
-    rows, shared = _sort_rows(table, lengths, block_size)
-    lengths = lengths[rows]
-    low, high, attended, distinct = _survey(table, rows, lengths, shared, block_size)
+def find_forest(
+    table: Ints,
+    lengths: Ints,
+    block_size: int,
+    query_lens: Ints | int = 1,
+    rules: Rules = Rules(),  # noqa: B008
+) -> Forest:
+    """Sort the rows of `table`, reading each about once. What no query sees is not read."""
+    if rules.window == NO_WINDOW:
+        starts = np.zeros(len(lengths), np.int64)
+        rows, shared = _sort_rows(table, starts, lengths, block_size)
+    else:
+        starts = np.maximum(lengths - query_lens + 1 - rules.window, 0)
+        unit = rules.anchor_tokens(block_size)
+        rows, _ = _sort_rows(table, -(-starts // unit) * unit, lengths, block_size)
+        shared = _compare_windows(table, rows, starts, lengths, block_size)
+    low, high, attended, distinct = _survey(table, rows, starts, lengths, shared, block_size)
     if low < 0 or high > MAX_BLOCK_ID:
-        used = np.arange(table.shape[1]) * block_size < lengths[np.argsort(rows), None]
+        edges = np.arange(table.shape[1] + 1) * block_size
+        used = (edges[1:] > starts[:, None]) & (edges[:-1] < lengths[:, None])
         row, column = np.argwhere(used & ((table < 0) | (table > MAX_BLOCK_ID)))[0]
         raise ValueError(
             f"block_table[{row}, {column}] must be a block id from 0 to {MAX_BLOCK_ID:,}, "
             f"got {table[row, column]}"
         )
-    return Forest(rows, lengths, shared, high, attended, distinct)
+    if not rules.share:
+        shared[:] = 0
+    return Forest(rows, starts[rows], lengths[rows], shared, high, attended, distinct)
 
 
 @dataclass(eq=False)
@@ -69,8 +88,11 @@ def grow_nodes(lengths: Ints, shared: Ints) -> list[Node]:
 
 
 @native
-def _sort_rows(table: Ints, lengths: Ints, block_size: int) -> tuple[Ints, Ints]:
-    """A merge sort that remembers common prefixes, and so never compares a block twice."""
+def _sort_rows(table: Ints, anchors: Ints, lengths: Ints, block_size: int) -> tuple[Ints, Ints]:
+    """Sort by anchor, then by the blocks from there on.
+
+    This merge sort remembers common prefixes, and so never compares a block twice.
+    """
     count = len(lengths)
     rows, shared = np.arange(count), np.zeros(count, np.int64)
     next_rows, next_shared = np.empty_like(rows), np.empty_like(shared)
@@ -87,9 +109,12 @@ def _sort_rows(table: Ints, lengths: Ints, block_size: int) -> tuple[Ints, Ints]
                     take_left = right == end
                 elif left_shared != right_shared:
                     take_left = left_shared > right_shared
+                elif anchors[rows[left]] != anchors[rows[right]]:
+                    take_left = anchors[rows[left]] < anchors[rows[right]]
                 else:
                     a, b = rows[left], rows[right]
-                    common, take_left = _compare(table, lengths, a, b, left_shared, block_size)
+                    known = max(left_shared, anchors[a])
+                    common, take_left = _compare(table, lengths, a, b, known, block_size)
                     if take_left:
                         right_shared = common
                     else:
@@ -129,12 +154,29 @@ def _compare(
 
 
 @native
+def _compare_windows(table: Ints, rows: Ints, starts: Ints, lengths: Ints, block_size: int) -> Ints:
+    shared = np.zeros(len(rows), np.int64)
+    for index in range(1, len(rows)):
+        a, b = rows[index - 1], rows[index]
+        start = max(starts[a], starts[b])
+        common, _ = _compare(table, lengths, a, b, start, block_size)
+        shared[index] = common if common > start else 0
+    return shared
+
+
+@native
 def _survey(
-    table: Ints, rows: Ints, lengths: Ints, shared: Ints, block_size: int
+    table: Ints, rows: Ints, starts: Ints, lengths: Ints, shared: Ints, block_size: int
 ) -> tuple[int, int, int, int]:
     """The least and greatest block ids in use, and the tokens attended and distinct."""
-    low, high = 0, -1
+    low, high, repeated = 0, -1, 0
     for index, row in enumerate(rows):
-        for block in table[row, shared[index] // block_size : -(-lengths[index] // block_size)]:
+        start = starts[row]
+        if shared[index]:
+            repeated += shared[index] - max(start, starts[rows[index - 1]])
+            if starts[rows[index - 1]] <= start:
+                start = shared[index]
+        for block in table[row, start // block_size : -(-lengths[row] // block_size)]:
             low, high = min(low, block), max(high, block)
-    return low, high, lengths.sum(), lengths.sum() - shared.sum()
+    attended = lengths.sum() - starts.sum()
+    return low, high, attended, attended - repeated

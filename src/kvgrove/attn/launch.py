@@ -1,25 +1,27 @@
 """Attention and merging on the Triton backend. The arguments are already checked."""
 
-import math
 from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
+from kvgrove.attn.calls import Call
 from kvgrove.attn.kernels.attend import attend_items
 from kvgrove.attn.kernels.merge import merge_pairs, merge_slots
-from kvgrove.attn.plans import Plan
-from kvgrove.attn.shapes import Geometry, Gpu, TileShape, describe_gpu
-from kvgrove.attn.tiles import span_tokens, step_width
+from kvgrove.attn.plans import Plan, Recipe
+from kvgrove.attn.shapes import MERGE_SHAPES, NO_WINDOW, Gpu, TileShape, describe_gpu, padded_width
+from kvgrove.attn.tables import span_tokens
 from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.launch import Launcher
-from kvgrove.runtime.scalars import padded
 
 _attend_items = Launcher(attend_items)
 _merge_slots = Launcher(merge_slots)
 _merge_pairs = Launcher(merge_pairs)
 
 _REGISTERS = 65536  # in a multiprocessor
+_FP8_NAMES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+
+Form = tuple[int, tuple[int, ...]]  # a cache's width and strides
 
 
 class Constants(NamedTuple):
@@ -27,20 +29,26 @@ class Constants(NamedTuple):
 
     q_heads: int
     group: int
-    head_dim: int
-    padded_dim: int
     block_size: int
+    k_dim: int
     k_strides: tuple[int, ...]
+    v_dim: int
     v_strides: tuple[int, ...]
+    pe_dim: int
+    pe_strides: tuple[int, ...]
+    fp8: str | None
+    capped: bool
+    windowed: bool
+    deterministic: bool
     lanes: int
-    lanes_per_row: int
+    lanes_per_query: int
     programs_per_group: int
     programs_per_item: int
     step_tokens: int
     span_tokens: int
     step_width: int
     stages: int
-    slot_width: int  # floats in one row's partial result
+    slot_width: int  # floats in one query's partial result
     overlap: bool  # whether a kernel may start before the last has finished
 
 
@@ -49,50 +57,58 @@ class PairConstants(NamedTuple):
 
     heads: int
     head_dim: int
-    padded_dim: int
     vectors: int  # that one program merges
 
 
-def attend(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    plan: Plan,
-    scale: float,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-) -> None:
-    if scale <= 0:  # the kernel scales a row's maximum after finding it
-        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
-    device, tables = q.device, plan._tables
+def attend(call: Call, plan: Plan) -> None:
+    q, k, v, q_pe, k_pe, scale, softcap, sinks, k_scale, v_scale, out, lse = call
+    if scale <= 0:  # the kernel scales a query's maximum after finding it
+        sign, scale = (-1, -scale) if scale else (0, 1.0)
+        q, q_pe = q * sign, None if q_pe is None else q_pe * sign
+    device, layout, tokens = q.device, plan._layout, q.shape[0]
+    if tokens == 0:
+        return
+    forms = [None if cache is None else (cache.shape[3], cache.stride()) for cache in (k, v, k_pe)]
     constants, options = _configure(
-        plan._geometry,
-        plan._shape,
-        describe_gpu(device),
-        q.itemsize,
-        k_cache.stride(),
-        v_cache.stride(),
+        plan._recipe, describe_gpu(device), q.itemsize, k.dtype, bool(softcap), *forms
     )
-    buffer = tables.buffer.to(device)
-    if q.is_cuda and torch._C._cuda_getCurrentRawStream(device.index) != tables.stream:
+    blocks = min(cache.shape[0] for cache in (k, v, k_pe) if cache is not None)
+    if constants.fp8:
+        k, v, k_pe = (None if cache is None else cache.view(torch.uint8) for cache in (k, v, k_pe))
+    buffer = plan._buffer.to(device)
+    if q.is_cuda and torch._C._cuda_getCurrentRawStream(device.index) != plan._stream:
         buffer.record_stream(torch.cuda.current_stream(device))  # in case the plan is freed first
-    partial = torch.empty(tables.slots * constants.slot_width, dtype=torch.float32, device=device)
+    partial = torch.empty(layout.slots * constants.slot_width, dtype=torch.float32, device=device)
+
+    # What is absent points to the scratch space, so that its absence needs no binary of its own.
+    lse, lse_stride = (partial, 0) if lse is None else (lse, constants.q_heads)
+    k_scales, v_scales = (partial if s.tensor is None else s.tensor for s in (k_scale, v_scale))
     _attend_items(
         device,
-        (tables.items * constants.programs_per_item, 1, 1),
-        (q, k_cache, v_cache, out, lse, partial, buffer),
-        (tables.steps_at, tables.rows_at, scale * math.log2(math.e)),
-        (q.stride(), out.stride(), constants),
+        (layout.places * constants.programs_per_item, 1, 1),
+        (q, k, v, q_pe, k_pe, out, lse, partial, sinks, k_scales, v_scales, buffer),
+        (
+            *(layout.queries_at, layout.steps_at, tokens, min(blocks, 2**31 - 1), lse_stride),
+            *(k_scale.stride, v_scale.stride, k_scale.number, v_scale.number),
+            *(scale, softcap or 1.0),
+        ),
+        (q.stride(), None if q_pe is None else q_pe.stride(), out.stride(), constants),
         **options,
     )
-    heads, unroll = _merge_shape(tables.merge_depth, constants.padded_dim)
+
+    depth = layout.merge_depth
+    if depth < 0:  # a guess that holds for a graph: full bands, dealt evenly to all the places
+        depth = layout.places * plan._recipe.shape.room(plan._recipe.geometry) // tokens
+    floats, unroll = next(shape for most, shape in MERGE_SHAPES.items() if depth <= most)
+    heads = max(floats // padded_width(constants.v_dim), 1)
     _merge_slots(
         device,
-        (tables.merges, -(-constants.q_heads // heads), 1),
-        (partial, out, lse, buffer),
-        (tables.merges_at, tables.sources_at),
+        (min(layout.merges, tokens), -(-constants.q_heads // heads), 1),
+        (partial, out, lse, sinks, buffer),
+        (layout.merges_at, layout.sources_at, tokens, lse_stride),
         (out.stride(), constants, heads, unroll),
         launch_pdl=constants.overlap,
+        enable_fp_fusion=False,
     )
 
 
@@ -105,8 +121,7 @@ def merge(
     lse: torch.Tensor,
 ) -> None:
     _, heads, head_dim = out.shape
-    padded_dim = padded(head_dim)
-    constants = PairConstants(heads, head_dim, padded_dim, vectors=max(2048 // padded_dim, 1))
+    constants = PairConstants(heads, head_dim, vectors=max(2048 // padded_width(head_dim), 1))
     _merge_pairs(
         out.device,
         (-(-lse.numel() // constants.vectors), 1, 1),
@@ -116,41 +131,37 @@ def merge(
     )
 
 
-def _merge_shape(depth: int, padded_dim: int) -> tuple[int, int]:
-    """The heads of one program, and the slots that it loads at once: more, if rows have many."""
-    floats, unroll = (512, 4) if depth <= 8 else (256, 16) if depth <= 24 else (128, 32)
-    return max(floats // padded_dim, 1), unroll
-
-
 @lru_cache(maxsize=256)
 def _configure(
-    geometry: Geometry,
-    shape: TileShape,
+    recipe: Recipe,
     gpu: Gpu,
     itemsize: int,
-    k_strides: tuple[int, ...],
-    v_strides: tuple[int, ...],
+    stored: torch.dtype,
+    capped: bool,
+    k: Form,
+    v: Form | None,
+    pe: Form | None,
 ) -> tuple[Constants, dict[str, int]]:
     """The kernels' constants, and the compiler's options for `attend_items`."""
-    if itemsize == 4:  # float32 has no matrix unit to feed, and needs the room
-        shape = shape._replace(stages=1, resident=1, warps=8)
+    geometry, rules, shape = recipe
+    v, pe = v or k, pe or (0, ())
+    shape = _adapt(shape, itemsize, wide_values=padded_width(v[0]) > geometry.padded_dim)
     constants = Constants(
-        q_heads=geometry.q_heads,
-        group=geometry.group,
-        head_dim=geometry.head_dim,
-        padded_dim=geometry.padded_dim,
-        block_size=geometry.block_size,
-        k_strides=k_strides,
-        v_strides=v_strides,
+        *(geometry.q_heads, geometry.group, geometry.block_size),
+        *(*k, *v, *pe),
+        fp8=_FP8_NAMES.get(stored),
+        capped=capped,
+        windowed=rules.window < NO_WINDOW,
+        deterministic=bool(rules.deterministic),
         lanes=shape.lanes,
-        lanes_per_row=shape.lanes_per_row(geometry),
+        lanes_per_query=shape.lanes_per_query(geometry),
         programs_per_group=shape.programs_per_group(geometry),
         programs_per_item=shape.programs_per_item(geometry),
         step_tokens=shape.step_tokens,
         span_tokens=span_tokens(shape.step_tokens, geometry.block_size),
-        step_width=step_width(shape.step_tokens, geometry.block_size),
+        step_width=recipe.step_width,
         stages=shape.stages,
-        slot_width=-(-geometry.q_heads * (geometry.head_dim + 1) // 32) * 32,
+        slot_width=-(-geometry.q_heads * (v[0] + 1) // 32) * 32,
         overlap=gpu.capability >= 90 and not interpreting(),
     )
     registers = _REGISTERS // (shape.resident * shape.warps * 32) // 8 * 8
@@ -158,5 +169,13 @@ def _configure(
         "num_warps": shape.warps,
         "maxnreg": min(registers, 255),
         "launch_pdl": constants.overlap,
+        "enable_fp_fusion": False,
     }
     return constants, options
+
+
+def _adapt(shape: TileShape, itemsize: int, wide_values: bool) -> TileShape:
+    """A plan's shape is meant for 16-bit values, no wider than the keys. Others need more room."""
+    if itemsize == 4:  # which has no matrix unit to feed
+        return shape._replace(stages=1, resident=1, warps=8)
+    return shape._replace(stages=2, resident=1) if wide_values else shape

@@ -15,6 +15,7 @@ def native(function: F) -> F:
     """Compile `function` with Numba on first use, and keep the result on disk if possible.
 
     Numba notices edits to the function's own file only, so it must not call into other files.
+    After changing a constant that another file's loops use, delete `__pycache__`.
     """
     try:
         return cast(F, numba.njit(function, cache=True, error_model="numpy"))

@@ -1,14 +1,16 @@
-"""`plan`: find a batch's prefixes, and divide the work."""
+"""`plan` and `Planner`: find a batch's prefixes, and divide the work."""
 
-import numpy as np
 import torch
 
-from kvgrove.attn.arguments import Indices, check_batch, check_geometry
-from kvgrove.attn.cost import divide_for_gpu, divide_for_twin
-from kvgrove.attn.forest import find_forest
-from kvgrove.attn.plans import Plan, build_plan
-from kvgrove.attn.shapes import describe_gpu
+from kvgrove.attn.arguments import Indices, check_geometry, check_rules
+from kvgrove.attn.device_batches import DeviceBatch, check_device_batch, plans_on_device
+from kvgrove.attn.divisions import SortedBatch, divide_for_gpu, divide_for_twin, suits_narrow
+from kvgrove.attn.host_planning import sort_batch, write_plan
+from kvgrove.attn.limits import MAX_QUERY_TOKENS, MAX_ROW_TOKENS, MAX_ROWS
+from kvgrove.attn.plans import Capacity, Plan, Recipe, fixed_layout
+from kvgrove.attn.shapes import Geometry, Gpu, Rules, describe_gpu, tile_shapes, twin_shape
 from kvgrove.runtime.backend import resolve_device, uses_triton
+from kvgrove.runtime.checks import check_int
 
 
 def plan(
@@ -19,6 +21,10 @@ def plan(
     num_kv_heads: int,
     head_dim: int,
     block_size: int,
+    query_lens: Indices | None = None,
+    window: int | None = None,
+    causal: bool = True,
+    deterministic: bool = False,
     share: bool = True,
     device: torch.device | str | int | None = None,
 ) -> Plan:
@@ -26,28 +32,154 @@ def plan(
 
     Args:
         block_table: [rows, blocks] of block ids. Rows share a prefix where their ids are equal
-            from the first column on. Entries past a row's length are ignored, and a list of lists
-            may leave them out.
-        seq_lens: [rows] of tokens in the cache, the newest included.
+            from the first column on. Entries that no query sees are ignored, and a list of lists
+            may leave out those past a row's length.
+        seq_lens: [rows] of tokens in the cache, the queries' own included.
+        query_lens: [rows] of queries, which are each row's last tokens. By default one a row.
+        window: how far back a query sees, in keys, its own included.
+        causal: False lets a query see the later tokens of its row too.
+        deterministic: makes a query's bits independent of the rest of the batch.
         share: False reads every row on its own, for comparison.
         device: where attention will run. By default the table's GPU, else the GPU if there is one.
 
-    Both may be tensors, arrays or lists of any integer type. Tensors on a GPU are copied to the
-    host, which waits for the GPU. The plan is uploaded on the current stream, without waiting.
+    The three may be tensors, arrays or lists of any integer type. A table on the GPU is planned
+    there, and any other on the host. Both work on the current stream, and neither waits for it.
     """
     geometry = check_geometry(num_q_heads, num_kv_heads, head_dim, block_size)
-    table, lengths = check_batch(block_table, seq_lens, geometry.block_size)
+    rules = check_rules(window, causal, deterministic, share)
     if device is None and isinstance(block_table, torch.Tensor) and block_table.is_cuda:
         device = block_table.device
     target = resolve_device(device)
     # Where the GPU was only a guess, CPU tensors are welcome too: the twin can follow any plan.
     devices = (target,) if device is not None else (target, torch.device("cpu"))
+    gpu = gpu_for(target)
 
-    forest = find_forest(table, lengths, geometry.block_size)
-    if not share:
-        forest = forest._replace(shared=np.zeros_like(forest.shared))
-    if target.type == "cuda" or uses_triton(target):
-        division = divide_for_gpu(forest, geometry, describe_gpu(target))
-    else:
-        division = divide_for_twin(forest, geometry)
-    return build_plan(table, forest, division, geometry, devices)
+    if gpu and plans_on_device(block_table, target):
+        given = check_device_batch(
+            block_table, seq_lens, query_lens, geometry.block_size, rules.causal
+        )
+        recipe = _fixed_recipe(geometry, rules, given.size, gpu)
+        return plan_on_device(blank_plan(recipe, given.size, gpu, devices), given, given.size, gpu)
+
+    batch = sort_batch(block_table, seq_lens, query_lens, geometry, rules)
+    division = divide_for_gpu(batch, gpu) if gpu else divide_for_twin(batch, twin_shape(rules))
+    staging, layout, stats = write_plan(batch, division, pinned=target.type == "cuda")
+    recipe = Recipe(geometry, rules, division.tiling.shape)
+    return Plan(recipe, layout, staging.to(target, non_blocking=True), devices, stats)
+
+
+class Planner:
+    """Plans batch after batch into one buffer, for one launch, as a CUDA graph needs.
+
+    A graph that captured `attention` with this planner's plan follows whatever was planned last.
+
+    Args:
+        max_rows, max_seq_len: the most rows in a batch, and the most tokens in a row.
+        max_query_tokens: the most queries in a batch. By default `max_rows`.
+
+    The other arguments are those of `kvgrove.plan`.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_rows: int,
+        max_seq_len: int,
+        num_q_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        block_size: int,
+        max_query_tokens: int | None = None,
+        window: int | None = None,
+        causal: bool = True,
+        deterministic: bool = False,
+        share: bool = True,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        geometry = check_geometry(num_q_heads, num_kv_heads, head_dim, block_size)
+        rules = check_rules(window, causal, deterministic, share)
+        tokens = max_rows if max_query_tokens is None else max_query_tokens
+        self._capacity = Capacity(
+            check_int("max_rows", max_rows, 1, MAX_ROWS),
+            check_int("max_seq_len", max_seq_len, 1, MAX_ROW_TOKENS),
+            check_int("max_query_tokens", tokens, 1, MAX_QUERY_TOKENS),
+        )
+        target = resolve_device(device)
+        self._gpu = gpu_for(target)
+        recipe = _fixed_recipe(geometry, rules, self._capacity, self._gpu)
+        with torch.inference_mode(False):  # so that it can be rewritten in either mode
+            self._plan = blank_plan(recipe, self._capacity, self._gpu, (target,))
+
+    def plan(
+        self, block_table: Indices, seq_lens: Indices, query_lens: Indices | None = None
+    ) -> Plan:
+        """Plan a batch, in place of the last one: the result is always the same object.
+
+        The buffer is rewritten on the current stream, after the work that is queued there.
+        """
+        plan, gpu = self._plan, self._gpu
+        geometry, rules, _ = plan._recipe
+        if gpu and plans_on_device(block_table, plan._buffer.device):
+            given = check_device_batch(
+                block_table, seq_lens, query_lens, geometry.block_size, rules.causal
+            )
+            self._check_room(given.size.rows, given.least_row_tokens, given.least_tokens)
+            return plan_on_device(plan, given, self._capacity, gpu)
+
+        batch = sort_batch(block_table, seq_lens, query_lens, geometry, rules)
+        lengths = batch.forest.lengths
+        self._check_room(len(lengths), int(lengths.max(initial=0)), len(batch.queries.table))
+        return plan_on_host(plan, batch, gpu)
+
+    def _check_room(self, *sizes: int) -> None:
+        words = (
+            ("rows", "max_rows"),
+            ("tokens in its longest row", "max_seq_len"),
+            ("queries", "max_query_tokens"),
+        )
+        for size, room, (what, name) in zip(sizes, self._capacity, words, strict=True):
+            if size > room:
+                raise ValueError(
+                    f"the batch has {size:,} {what}, but this Planner's {name} is {room:,}"
+                )
+
+
+def blank_plan(
+    recipe: Recipe, capacity: Capacity, gpu: Gpu | None, devices: tuple[torch.device, ...]
+) -> Plan:
+    """A plan with a fixed layout, for the two functions below to fill."""
+    layout = fixed_layout(recipe, capacity, gpu)
+    buffer = torch.empty(layout.words, dtype=torch.int32, device=devices[0])
+    return Plan(recipe, layout, buffer, devices)
+
+
+def plan_on_host(plan: Plan, batch: SortedBatch, gpu: Gpu | None) -> Plan:
+    shape, buffer = plan._recipe.shape, plan._buffer
+    division = divide_for_gpu(batch, gpu, shape) if gpu else divide_for_twin(batch, shape)
+    staging, layout, stats = write_plan(batch, division, buffer.is_cuda, plan._layout)
+    buffer[: len(staging)].copy_(staging, non_blocking=True)
+    plan._describe(layout, stats)
+    return plan
+
+
+def plan_on_device(plan: Plan, batch: DeviceBatch, capacity: Capacity, gpu: Gpu) -> Plan:
+    from kvgrove.attn import device_planning  # which imports Triton
+
+    device_planning.write_plan(plan._buffer, batch, plan._recipe, plan._layout, capacity, gpu)
+    plan._describe(plan._layout._replace(least_tokens=batch.least_tokens, max_block=-1), None)
+    return plan
+
+
+def gpu_for(device: torch.device) -> Gpu | None:
+    """The GPU to plan for, or None for the twin."""
+    return describe_gpu(device) if device.type == "cuda" or uses_triton(device) else None
+
+
+def _fixed_recipe(geometry: Geometry, rules: Rules, capacity: Capacity, gpu: Gpu | None) -> Recipe:
+    """Chooses the tile shape before any batch is known: narrow only if all of them are small."""
+    if gpu is None:
+        return Recipe(geometry, rules, twin_shape(rules))
+    wide, narrow = tile_shapes(geometry.padded_dim, gpu)
+    tokens = capacity.query_tokens * min(capacity.row_tokens, rules.window)
+    small = suits_narrow(geometry, gpu, tokens) and not (rules.deterministic or geometry.latent)
+    return Recipe(geometry, rules, narrow if small else wide)

@@ -1,110 +1,136 @@
-"""A plan, and how its tables are laid out in one buffer."""
+"""A plan, and the room that one needs if it is to fit any batch up to some size."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from kvgrove.attn.cost import Division
-from kvgrove.attn.forest import Forest
+from kvgrove.attn.divisions import slot_budget
 from kvgrove.attn.limits import MAX_PLAN_WORDS
-from kvgrove.attn.native import Ints
-from kvgrove.attn.schedule import ITEM_WIDTH, MERGE_WIDTH, write_items, write_merges
-from kvgrove.attn.shapes import Geometry, TileShape
-from kvgrove.attn.tiles import STEP_MASK, step_width, write_steps
+from kvgrove.attn.shapes import Geometry, Gpu, Rules, TileShape
+from kvgrove.attn.tables import (
+    HEADER_FAULTS,
+    HEADER_STATS,
+    HEADER_WIDTH,
+    Layout,
+    place_tables,
+    step_width,
+)
 
 
 @dataclass(frozen=True)
 class PlanStats:
     """Tokens of KV, for one head of one layer."""
 
-    attended: int  # the rows' lengths added up: what attention without sharing reads
+    attended: int  # what each row's queries see, added up: what attention without sharing reads
     distinct: int  # with each shared prefix counted once: the least that can be read
     loaded: int  # what this plan reads
 
 
-class Tables(NamedTuple):
-    """A plan's int32 buffer: the items, then the tables at these offsets."""
+class Recipe(NamedTuple):
+    """What a plan is made for. No batch changes any of it."""
 
-    buffer: torch.Tensor
-    stream: int  # that it was allocated on, if on a GPU
-    steps_at: int
-    rows_at: int  # the caller's index of each sorted row
-    merges_at: int
-    sources_at: int
-    items: int
-    merges: int
-    slots: int
-    merge_depth: int  # the most slots in one merge
+    geometry: Geometry
+    rules: Rules
+    shape: TileShape
+
+    @property
+    def step_width(self) -> int:
+        return step_width(self.shape.step_tokens, self.geometry.block_size)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     """How to attend over one batch. `kvgrove.plan` makes it, and every layer can use it.
 
     It holds a copy of what it needs from the block table, and is never changed by use.
     """
 
-    stats: PlanStats
-    _geometry: Geometry
-    _shape: TileShape
-    _tables: Tables
-    _rows: int
-    _max_block: int
-    _devices: tuple[torch.device, ...]  # where the tensors may be
+    def __init__(
+        self,
+        recipe: Recipe,
+        layout: Layout,
+        buffer: torch.Tensor,
+        devices: tuple[torch.device, ...],
+        stats: PlanStats | None = None,
+    ) -> None:
+        self._recipe = recipe
+        self._buffer = buffer
+        self._devices = devices  # where the tensors may be
+        self._stream = 0  # that the buffer was allocated on
+        if buffer.is_cuda:
+            self._stream = torch._C._cuda_getCurrentRawStream(buffer.device.index)
+        self._describe(layout, stats)
+
+    def _describe(self, layout: Layout, stats: PlanStats | None) -> None:
+        self._layout, self._stats = layout, stats
+        # As a tensor, these numbers can change without making torch.compile start again.
+        geometry, rules, shape = self._recipe
+        self._numbers = torch.from_numpy(np.array(geometry + rules + shape + layout, np.int64))
+
+    @classmethod
+    def _restore(cls, buffer: torch.Tensor, numbers: torch.Tensor) -> "Plan":
+        """The plan that these two tensors came from."""
+        values = iter(numbers.tolist())
+        geometry, rules, shape, layout = (
+            list(islice(values, len(kind._fields))) for kind in (Geometry, Rules, TileShape, Layout)
+        )
+        recipe = Recipe(Geometry(*geometry), Rules(*rules), TileShape(*shape))
+        plan = cls(recipe, Layout(*layout), buffer, (buffer.device, torch.device("cpu")))
+        plan._stream = -1  # unknown
+        return plan
+
+    @property
+    def stats(self) -> PlanStats:
+        """The tokens attended, distinct and loaded. Waits for the GPU if it did the planning."""
+        if self._stats is not None:
+            return self._stats
+        header = self._buffer[:HEADER_WIDTH].cpu().numpy()
+        if faults := header[HEADER_FAULTS]:
+            raise ValueError(
+                f"the seq_lens or query_lens of {faults} rows were negative, or beyond the table "
+                "or the Planner's capacity, and were cut to fit; KVGROVE_CHECK_INDICES=1 names them"
+            )
+        return PlanStats(*header.view(np.int64)[HEADER_STATS : HEADER_STATS + 3].tolist())
 
     def __repr__(self) -> str:
-        return f"Plan({self._rows} rows on {self._devices[0]}, {self.stats})"
+        return f"Plan(on {self._devices[0]}, {self._stats or 'made there'})"
 
 
-def build_plan(
-    table: Ints,
-    forest: Forest,
-    division: Division,
-    geometry: Geometry,
-    devices: tuple[torch.device, ...],
-) -> Plan:
-    """Write out the tables of `division`, and queue their upload to the first of `devices`."""
-    (shape, first_rows, first_steps), pieces, _ = division
-    rows, width = len(forest.rows), step_width(shape.step_tokens, geometry.block_size)
-    steps_at = len(pieces) * ITEM_WIDTH
-    rows_at = steps_at + int(first_steps[-1]) * width
-    merges_at = rows_at + rows
-    sources_at = merges_at + rows * MERGE_WIDTH
-    words = sources_at + len(pieces) * shape.max_rows(geometry)
+class Capacity(NamedTuple):
+    """The largest batch that a fixed layout has room for."""
+
+    rows: int
+    row_tokens: int
+    query_tokens: int
+
+    def bands(self, recipe: Recipe) -> int:
+        whole = self.query_tokens // recipe.shape.room(recipe.geometry)
+        return min(self.rows + whole, self.query_tokens)
+
+
+@lru_cache(maxsize=256)
+def fixed_layout(recipe: Recipe, capacity: Capacity, gpu: Gpu | None) -> Layout:
+    """Room for every batch within `capacity`, and a launch that suits them all."""
+    geometry, rules, shape = recipe
+    rows, row_tokens, tokens = capacity
+    places = shape.places(geometry, gpu) if gpu else 1
+    slots = slot_budget(shape, geometry, rules, gpu) if gpu else 0
+    merges = min(tokens, slots if rules.deterministic else slots // 2)
+    steps = min(
+        rows * -(-row_tokens // shape.step_tokens),
+        rows * (rules.window // shape.step_tokens + 3) + tokens // shape.step_tokens,
+    )
+    items = capacity.bands(recipe) + 2 * places + slots
+    offsets = place_tables(items, tokens, merges, slots, (steps + 1) * recipe.step_width)
+    check_plan_size(offsets[-1], f"{rows:,} rows of up to {row_tokens:,} tokens")
+    return Layout._make([*offsets, places, merges, slots, -1, 0, tokens, -1])
+
+
+def check_plan_size(words: int, cause: str) -> None:
     if words > MAX_PLAN_WORDS:
         raise ValueError(
-            f"block_table and seq_lens need a plan of {4 * words:,} bytes; "
-            f"the limit is {4 * MAX_PLAN_WORDS:,}"
+            f"{cause} need a plan of {4 * words:,} bytes; the limit is {4 * MAX_PLAN_WORDS:,}"
         )
-
-    # PyTorch does not hand pinned memory out again until the uploads that read it have finished.
-    pinned = devices[0].type == "cuda"
-    staging = torch.empty(words, dtype=torch.int32, device="cpu", pin_memory=pinned)
-    host = staging.numpy()
-    items = host[:steps_at].reshape(-1, ITEM_WIDTH)
-    steps = host[steps_at:rows_at].reshape(-1, width)
-    merges = host[merges_at:sources_at].reshape(-1, MERGE_WIDTH)
-    host[rows_at:merges_at] = forest.rows
-    loaded = write_steps(
-        steps,
-        table,
-        forest.rows,
-        forest.lengths,
-        forest.shared,
-        first_rows,
-        shape.step_tokens,
-        geometry.block_size,
-    )
-    masks = np.ascontiguousarray(steps[:, STEP_MASK])
-    slots = write_items(items, pieces, masks, first_rows, first_steps)
-    merged, depth = write_merges(merges, host[sources_at:], items, forest.rows)
-
-    buffer = staging.to(devices[0], non_blocking=True)
-    stream = torch._C._cuda_getCurrentRawStream(devices[0].index) if pinned else 0
-    tables = Tables(
-        buffer, stream, steps_at, rows_at, merges_at, sources_at, len(items), merged, slots, depth
-    )
-    stats = PlanStats(forest.attended, forest.distinct, loaded)
-    return Plan(stats, geometry, shape, tables, rows, forest.max_block, devices)

@@ -5,8 +5,16 @@ from typing import NamedTuple
 
 import torch
 
-from kvgrove.attn.tiles import MAX_TILE_ROWS
+from kvgrove.attn.limits import MAX_HEAD_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM
+from kvgrove.attn.tables import MAX_BAND_QUERIES
 from kvgrove.runtime.scalars import padded
+
+NO_WINDOW = 2**30  # wider than any row
+
+
+def padded_width(dim: int) -> int:
+    """A vector's size as the kernels hold it: a power of two, and wide enough to multiply."""
+    return max(padded(dim), 32)
 
 
 class Geometry(NamedTuple):
@@ -22,9 +30,35 @@ class Geometry(NamedTuple):
         return self.q_heads // self.kv_heads
 
     @property
+    def latent(self) -> bool:
+        """Whether the head is so wide that it can only be MLA's, whose keys are its values."""
+        return self.head_dim > MAX_HEAD_DIM
+
+    @property
     def padded_dim(self) -> int:
-        """`head_dim` as the kernels hold it: a power of two, and wide enough to multiply."""
-        return max(padded(self.head_dim), 32)
+        return MAX_LATENT_DIM + MAX_ROPE_DIM if self.latent else padded_width(self.head_dim)
+
+    @property
+    def token_bytes(self) -> int:
+        """In a 16-bit cache."""
+        return (2 if self.latent else 4) * self.kv_heads * self.head_dim
+
+
+class Rules(NamedTuple):
+    """Which keys a query sees, and what a plan may do to be fast."""
+
+    window: int = NO_WINDOW
+    causal: bool = True
+    deterministic: bool = False
+    share: bool = True
+
+    def anchor_tokens(self, block_size: int) -> int:
+        """Rows are sorted by their blocks from the first multiple of this that is in the window.
+
+        The order must be one for all rows, whose windows start at different places. A prefix
+        that ends within the first quarter of a window can so be missed.
+        """
+        return max(self.window // (4 * block_size), 1) * block_size
 
 
 class Gpu(NamedTuple):
@@ -52,28 +86,41 @@ def describe_gpu(device: torch.device) -> Gpu:
 class TileShape(NamedTuple):
     """One program's matrix, and how it is compiled for 16-bit values."""
 
-    lanes: int  # query vectors: rows x heads in a group
+    lanes: int  # query vectors: queries x heads in a group
     step_tokens: int
     stages: int = 3  # of the pipeline that loads K and V
     resident: int = 1  # programs that a multiprocessor runs at once
     warps: int = 4
 
     def programs_per_group(self, geometry: Geometry) -> int:
-        """More than one where a single row's group of heads overflows the lanes."""
+        """More than one where a single query's group of heads overflows the lanes."""
         return -(-geometry.group // self.lanes)
 
     def programs_per_item(self, geometry: Geometry) -> int:
         return geometry.kv_heads * self.programs_per_group(geometry)
 
-    def lanes_per_row(self, geometry: Geometry) -> int:
+    def lanes_per_query(self, geometry: Geometry) -> int:
         return -(-geometry.group // self.programs_per_group(geometry))
 
-    def max_rows(self, geometry: Geometry) -> int:
-        return min(self.lanes // self.lanes_per_row(geometry), MAX_TILE_ROWS)
+    def room(self, geometry: Geometry) -> int:
+        """The most queries in a band."""
+        return min(self.lanes // self.lanes_per_query(geometry), MAX_BAND_QUERIES)
+
+    def places(self, geometry: Geometry, gpu: Gpu, resident: int | None = None) -> int:
+        """How many items run at once, with `resident` programs on each multiprocessor."""
+        programs = (resident or self.resident) * gpu.multiprocessors
+        return max(programs // self.programs_per_item(geometry), 1)
 
 
 NARROW_LANES = 16
-TWIN_SHAPE = TileShape(lanes=1024, step_tokens=16)
+# For chains of up to so many slots: the floats that one program merges, and the slots that it
+# loads at once.
+MERGE_SHAPES = {8: (512, 4), 24: (256, 16), 2**30: (128, 32)}
+
+
+def twin_shape(rules: Rules) -> TileShape:
+    """Short steps share the most. In deterministic mode, each step is a product of its own."""
+    return TileShape(lanes=1024, step_tokens=64 if rules.deterministic else 16)
 
 
 @cache
@@ -83,6 +130,9 @@ def tile_shapes(padded_dim: int, gpu: Gpu) -> tuple[TileShape, TileShape]:
     GPUs with less shared memory take shorter steps. Any shape must also fit it in float32.
     """
     roomy = gpu.shared_bytes >= 228 * 1024
+    if padded_dim > MAX_HEAD_DIM:
+        narrow = TileShape(NARROW_LANES, 32 if roomy else 16, stages=3, resident=2 if roomy else 1)
+        return TileShape(64, 32, stages=4, warps=8) if roomy else narrow, narrow
     step_tokens = min((8192 if roomy else 4096) // padded_dim, 64)
 
     def fit(lanes: int, most_resident: int) -> TileShape:

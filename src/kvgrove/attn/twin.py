@@ -1,7 +1,7 @@
 """Attention and merging in plain PyTorch. The arguments are already checked.
 
-It follows the same plan as the kernels, but masks nothing: each run of steps that the same rows
-see is one dense attention for just those rows.
+It follows the same plan as the kernels: each run of steps that the same queries see is one dense
+attention for just those queries, masked only where a window or causality cuts through it.
 """
 
 import math
@@ -12,9 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kvgrove.attn import schedule, tiles
+from kvgrove.attn import tables
+from kvgrove.attn.calls import Call, Scale
 from kvgrove.attn.native import Ints
 from kvgrove.attn.plans import Plan
+from kvgrove.cache.fp8 import as_bytes
 
 _RUN_ELEMENTS = 2**19  # of keys in one run, so that they stay in the processor's cache
 _NO_KEYS = -1e300  # an LSE that can be subtracted from -inf, and that is -inf as float32
@@ -23,91 +25,140 @@ _fused_on_cpu = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", No
 
 
 class Run(NamedTuple):
-    """Consecutive tokens that the sorted rows start:stop all see."""
+    """Consecutive tokens that the rows of the sorted queries start:stop all have."""
 
     start: int
     stop: int
     blocks: Ints
-    offset: int  # of the first token, in the first block
+    position: int  # of the first token
     tokens: int
 
-    def gather(self, cache: torch.Tensor) -> torch.Tensor:
+    def gather(self, cache: torch.Tensor, scale: Scale) -> torch.Tensor:
         """Its keys or values, as float32 [1, kv_heads, tokens, dim]."""
         if len(self.blocks) == 1:
             held = cache[self.blocks[0]]
         else:
-            held = cache.index_select(0, torch.as_tensor(self.blocks, device=cache.device))
-        tokens = held.flatten(0, -3)[None, self.offset : self.offset + self.tokens]
-        return tokens.float().contiguous().transpose(1, 2)
+            ids = torch.as_tensor(self.blocks, device=cache.device)
+            held = as_bytes(cache).index_select(0, ids).view(cache.dtype)
+        offset = self.position % cache.shape[1]
+        tokens = held.flatten(0, -3)[None, offset : offset + self.tokens].float().contiguous()
+        if cache.itemsize == 1:
+            tokens *= scale.number if scale.tensor is None else scale.tensor.reshape(-1, 1)
+        return tokens.transpose(1, 2)
 
 
 @torch.inference_mode()
-def attend(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    plan: Plan,
-    scale: float,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-) -> None:
-    kv_heads, group, tables = plan._geometry.kv_heads, plan._geometry.group, plan._tables
-    host = tables.buffer.cpu()
-    order = host[tables.rows_at : tables.merges_at].to(q.device, torch.int64)
+def attend(call: Call, plan: Plan) -> None:
+    geometry, rules, _ = plan._recipe
+    kv_heads, group, device = geometry.kv_heads, geometry.group, call.q.device
+    host = tables.view_tables(plan._buffer.cpu().numpy(), plan._layout, plan._recipe.step_width)
+    listed = host.queries[: host.header[tables.HEADER_TOKENS]]
+    order = torch.as_tensor(listed[:, tables.QUERY_TOKEN], dtype=torch.int64, device=device)
+    q = call.q if call.q_pe is None else torch.cat([call.q, call.q_pe], 2)
 
-    # These are [1, kv_heads, sorted rows x group, ...], so that a run's rows are one slice.
+    # These are [1, kv_heads, sorted queries x group, ...], so that a run's queries are one slice.
     by_head = q.index_select(0, order).unflatten(1, (kv_heads, group)).transpose(0, 1)
     queries = by_head.contiguous().flatten(1, 2)[None].float()
-    outs = torch.zeros_like(queries)
+    outs = queries.new_zeros(*queries.shape[:3], call.out.shape[2])
     lses = torch.full_like(queries[..., 0], _NO_KEYS, dtype=torch.float64)
-    for run in runs(plan, host.numpy()):
-        lanes = (2, run.start * group, (run.stop - run.start) * group)
-        keys, values, so_far = run.gather(k_cache), run.gather(v_cache), lses.narrow(*lanes)
-        run_out, run_lse = _dense(queries.narrow(*lanes), keys, values, scale)
-        outs.narrow(*lanes).lerp_(run_out, (run_lse - so_far).sigmoid_().float().unsqueeze_(3))
-        so_far.copy_(torch.logaddexp(so_far, run_lse))
+    if call.sinks is not None:
+        sinks = call.sinks.double().clamp(min=_NO_KEYS).view(kv_heads, group)
+        lses[0] = sinks.repeat(1, len(order))
 
-    for target, result in ((out, outs), (lse, lses)):
+    def add(start: int, stop: int, result: tuple[torch.Tensor, ...]) -> None:
+        (out, lse), lanes = result, (2, start * group, (stop - start) * group)
+        so_far = lses.narrow(*lanes)
+        outs.narrow(*lanes).lerp_(out, (lse - so_far).sigmoid_().float().unsqueeze_(3))
+        so_far.copy_(torch.logaddexp(so_far, lse))
+
+    for run in runs(plan, host):
+        keys = run.gather(call.k, call.k_scale)
+        values = keys if call.v is None else run.gather(call.v, call.v_scale)
+        if call.k_pe is not None:
+            keys = torch.cat([keys, run.gather(call.k_pe, call.k_scale)], 3)
+        seen = (listed[run.start : run.stop, tables.QUERY_START :] - run.position).clip(
+            0, run.tokens
+        )
+        if not rules.deterministic:
+            hidden = _hidden_keys(seen, run.tokens, group, device)
+            lanes = queries[:, :, run.start * group : run.stop * group]
+            result = _dense(lanes, keys, values, hidden, call)
+            if hidden is None or result[0].sum().isfinite():
+                add(run.start, run.stop, result)
+                continue
+        # Alone, a query meets no NaN that it should not, and no product whose shape others chose.
+        for query, (first, last) in enumerate(seen.tolist(), run.start):
+            if first < last:
+                own = queries[:, :, query * group : (query + 1) * group]
+                alone = (own, keys[:, :, first:last], values[:, :, first:last])
+                fresh = (part.clone(memory_format=torch.contiguous_format) for part in alone)
+                add(query, query + 1, _dense(*fresh, None, call))  # type: ignore[call-arg]
+
+    for target, result, spare in ((call.out, outs, 0), (call.lse, lses, -math.inf)):
         if target is not None:
-            by_row = result[0].to(target.dtype).unflatten(1, (len(q), group)).transpose(0, 1)
-            target.index_copy_(0, order, by_row.flatten(1, 2))
+            by_token = result[0].to(target.dtype).unflatten(1, (len(order), group)).transpose(0, 1)
+            target.index_copy_(0, order, by_token.flatten(1, 2))
+            target[len(order) :] = spare
+
+
+def _hidden_keys(seen: Ints, tokens: int, group: int, device: torch.device) -> torch.Tensor | None:
+    """Which keys each lane does not see, from each query's range of them. None if all see all."""
+    if (seen == (0, tokens)).all():
+        return None
+    token = np.arange(tokens)
+    hidden = (token < seen[:, :1]) | (token >= seen[:, 1:])
+    return torch.as_tensor(hidden.repeat(group, 0), device=device)
 
 
 def _dense(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    hidden: torch.Tensor | None,
+    call: Call,
 ) -> tuple[torch.Tensor, ...]:
-    """The output [1, heads, n, dim] and LSE [1, heads, n] of attention with no mask."""
-    if queries.is_cpu and _fused_on_cpu is not None and scale > 0:
-        out, lse = _fused_on_cpu(queries, keys, values, scale=scale)
+    """The output [1, heads, n, dim] and LSE [1, heads, n] of attention over contiguous keys."""
+    plain = call.scale > 0 and not call.softcap and keys.shape == values.shape
+    if plain and queries.is_cpu and _fused_on_cpu is not None:
+        bias = None if hidden is None else torch.where(hidden, -math.inf, 0.0).float()
+        out, lse = _fused_on_cpu(queries, keys, values, attn_mask=bias, scale=call.scale)
         if lse.all():  # it answers 0 where the logits are all -inf, or all NaN
             return out, lse
     with torch.autocast(queries.device.type, enabled=False):
-        scores = queries @ keys.mT * scale
+        scores = queries @ keys.mT * call.scale
+        if call.softcap:
+            scores.div_(call.softcap).tanh_().mul_(call.softcap)
+        if hidden is not None:
+            scores.masked_fill_(hidden, -math.inf)
         lse = scores.logsumexp(-1)
         return scores.softmax(-1).masked_fill_(lse[..., None] == -math.inf, 0) @ values, lse
 
 
-def runs(plan: Plan, host: Ints) -> Iterator[Run]:
-    """The work of `plan`, whose buffer is `host`."""
-    (_, kv_heads, head_dim, block_size), step_tokens = plan._geometry, plan._shape.step_tokens
+def runs(plan: Plan, host: tables.Tables) -> Iterator[Run]:
+    """The work of `plan`, whose tables are `host`, in the order of its steps."""
+    (_, kv_heads, head_dim, block_size), rules, shape = plan._recipe
+    step_tokens, span_tokens = shape.step_tokens, tables.span_tokens(shape.step_tokens, block_size)
     most_steps = max(_RUN_ELEMENTS // (step_tokens * kv_heads * head_dim), 1)
-    span_tokens = tiles.span_tokens(step_tokens, block_size)
-    all_steps = host[plan._tables.steps_at : plan._tables.rows_at]
-    all_steps = all_steps.reshape(-1, tiles.step_width(step_tokens, block_size))
+    most_steps = 1 if rules.deterministic else most_steps
+    items = host.items[: plan._layout.places].tolist()
+    for item in items:
+        if item[tables.ITEM_NEXT] >= 0:
+            items.append(host.items[item[tables.ITEM_NEXT]].tolist())
 
-    for item in host[: plan._tables.steps_at].reshape(-1, schedule.ITEM_WIDTH).tolist():
-        walk = np.arange(item[schedule.ITEM_STEPS]) * item[schedule.ITEM_DIRECTION]
-        steps = all_steps[np.sort(item[schedule.ITEM_FIRST_STEP] + walk)]
-        first, last, tokens = tiles.unpack_masks(steps[:, tiles.STEP_MASK])
-        start, stop = first + item[schedule.ITEM_TILE_ROW], last + item[schedule.ITEM_TILE_ROW]
-        changes = np.flatnonzero(np.diff(start) | np.diff(stop)) + 1
-        for begin, end in pairwise([0, *changes.tolist(), len(steps)]):
+    for item in sorted(item for item in items if item[tables.ITEM_STEPS]):
+        walk = np.arange(item[tables.ITEM_STEPS]) * item[tables.ITEM_DIRECTION]
+        steps = host.steps[np.sort(item[tables.ITEM_FIRST_STEP] + walk)]
+        first, last, tokens, skip = tables.unpack_masks(steps[:, tables.STEP_MASK])
+        positions, query = steps[:, tables.STEP_POSITION], item[tables.ITEM_QUERY]
+        start, stop = query + first, query + last.clip(0, item[tables.ITEM_STOP])
+        changes = np.diff(start) | np.diff(stop) | (np.diff(positions) - step_tokens)
+        for begin, end in pairwise([0, *(np.flatnonzero(changes) + 1).tolist(), len(steps)]):
             for at in range(begin, end, most_steps):
                 part = slice(at, min(at + most_steps, end))
-                offset, count = steps[at, tiles.STEP_POSITION] % block_size, tokens[part].sum()
-                block_starts = np.arange(-offset, count, block_size).clip(0)
-                blocks = steps[part, tiles.STEP_BLOCKS :].ravel()[block_starts // span_tokens]
-                yield Run(int(start[at]), int(stop[at]), blocks, int(offset), int(count))
+                position, count = int(positions[at] + skip[at]), int(tokens[part].sum() - skip[at])
+                entries = skip[at] + np.arange(-(position % block_size), count, block_size).clip(0)
+                blocks = steps[part, tables.STEP_BLOCKS :].ravel()[entries // span_tokens]
+                yield Run(int(start[at]), int(stop[at]), blocks, position, count)
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Decode batches to measure: trees, made-up rollouts, and requests from a trace."""
+"""Batches to measure: trees, made-up rollouts, and requests from a trace."""
 
 import re
 from collections.abc import Sequence

@@ -62,27 +62,30 @@ def choose_encoding(
         raise TypeError(f"{name} must be float16, bfloat16, float32 or {fp8}, got {dtype}")
     return Encoding(
         fp8,
-        *_check_scale(k_scale_name, k_scale, cache),
-        *_check_scale("v_scale", v_scale, cache),
+        *check_scale(k_scale_name, k_scale, cache.k_layout.heads, cache.device),
+        *check_scale("v_scale", v_scale, cache.k_layout.heads, cache.device),
     )
 
 
-def _check_scale(name: str, scale: Scale, cache: Cache) -> tuple[Tensor | None, float]:
+def check_scale(
+    name: str, scale: Scale, heads: int, device: torch.device
+) -> tuple[Tensor | None, float]:
+    """The scale as a tensor on `device`, or else as a number."""
     if scale is None:
         return None, 1.0
     if not isinstance(scale, Tensor):
         return None, _check_positive(name, scale)
-    heads, count = cache.k_layout.heads, scale.numel()
+    count = scale.numel()
     if scale.dtype != torch.float32:
         raise TypeError(f"{name} must have dtype torch.float32, got {scale.dtype}")
     if count != 1 and scale.shape != (heads,):
         raise ValueError(f"{name} must have one element or shape [{heads}], got {[*scale.shape]}")
     if scale.is_cpu:
         numbers = [_check_positive(name, number) for number in scale.flatten().tolist()]
-        if count == 1 and not cache.k.is_cpu:
+        if count == 1 and device.type != "cpu":
             return None, numbers[0]
-    if scale.device != cache.device:
-        raise ValueError(f"{name} must be on device {cache.device}, got {scale.device}")
+    if scale.device != device:
+        raise ValueError(f"{name} must be on device {device}, got {scale.device}")
     return scale, 1.0
 
 

@@ -1,4 +1,4 @@
-"""The options that describe decode batches, and the batches that they describe."""
+"""The options that describe batches, and the batches that they describe."""
 
 import re
 from collections.abc import Sequence

@@ -1,81 +1,111 @@
-"""The attention kernel: one program walks one item's steps for one KV head.
+"""The attention kernel: one program walks an item's steps for one KV head.
 
-A program's matrix has LANES query vectors: GROUP heads of the tile's first row, then of its
-second, and so on. Softmax is online and in base 2.
+A program's matrix has `lanes` query vectors: a group of heads of the band's first query, then of
+its second, and so on. For MLA there is no V, as the keys serve for it, and queries and keys have a
+second, rotary part.
 """
 
 import triton
 import triton.language as tl
 
-from kvgrove.attn import schedule, tiles
-from kvgrove.attn.kernels.common import (
-    LN_2,
-    LOWEST,
-    await_inputs,
-    dot,
-    normalize,
-    vectors,
+from kvgrove.attn.kernels.common import await_inputs, dot, held_width, store_results, vectors
+from kvgrove.attn.kernels.fields import (
+    HEADER_WIDTH,
+    ITEM_DIRECTION,
+    ITEM_FIRST_STEP,
+    ITEM_NEXT,
+    ITEM_QUERY,
+    ITEM_SLOT,
+    ITEM_START,
+    ITEM_STEPS,
+    ITEM_STOP,
+    ITEM_WIDTH,
+    QUERY_START,
+    QUERY_STOP,
+    QUERY_TOKEN,
+    QUERY_WIDTH,
+    SEGMENT_BITS,
+    SEGMENT_TOKENS,
 )
+from kvgrove.attn.kernels.loads import load_cache, load_scale, read_step
+from kvgrove.attn.kernels.softmax import LOG2_E, LOWEST, absorb, conclude, empty_state, tanh
 from kvgrove.runtime.kernels import narrow
 
-ITEM_FIRST_STEP = tl.constexpr(schedule.ITEM_FIRST_STEP)
-ITEM_STEPS = tl.constexpr(schedule.ITEM_STEPS)
-ITEM_DIRECTION = tl.constexpr(schedule.ITEM_DIRECTION)
-ITEM_TILE_ROW = tl.constexpr(schedule.ITEM_TILE_ROW)
-ITEM_START = tl.constexpr(schedule.ITEM_START)
-ITEM_STOP = tl.constexpr(schedule.ITEM_STOP)
-ITEM_SLOT = tl.constexpr(schedule.ITEM_SLOT)
-ITEM_WIDTH = tl.constexpr(schedule.ITEM_WIDTH)
-STEP_MASK = tl.constexpr(tiles.STEP_MASK)
-STEP_POSITION = tl.constexpr(tiles.STEP_POSITION)
-STEP_BLOCKS = tl.constexpr(tiles.STEP_BLOCKS)
+_SCALE_STRIDES = ("k_scale_stride", "v_scale_stride")
 
 
-@triton.jit(do_not_specialize=["steps_at", "rows_at"])
+@triton.jit(
+    do_not_specialize=["queries_at", "steps_at", "tokens", "blocks", "lse_stride", *_SCALE_STRIDES],
+    do_not_specialize_on_alignment=["lse_ptr", "sinks_ptr", "k_scales_ptr", "v_scales_ptr"],
+)
 def attend_items(
-    q_ptr: tl.tensor,  # [rows, q_heads, head_dim]
-    k_ptr: tl.tensor,  # [blocks, block_size, kv_heads, head_dim]
-    v_ptr: tl.tensor,  # like k
-    out_ptr: tl.tensor,  # like q
-    lse_ptr: tl.tensor,  # [rows, q_heads] float32, or None
+    q_ptr: tl.tensor,  # [tokens, q_heads, k_dim]
+    k_ptr: tl.tensor,  # [blocks, block_size, kv_heads, k_dim]
+    v_ptr: tl.tensor,  # [blocks, block_size, kv_heads, v_dim], or None
+    q_pe_ptr: tl.tensor,  # [tokens, q_heads, pe_dim], or None
+    k_pe_ptr: tl.tensor,  # [blocks, block_size, 1, pe_dim], or None
+    out_ptr: tl.tensor,  # [tokens, q_heads, v_dim]
+    lse_ptr: tl.tensor,  # [tokens, q_heads] float32
     partial_ptr: tl.tensor,  # [slots, slot_width] float32: every head's output, then their LSEs
-    plan_ptr: tl.tensor,  # int32: the items, and at the two offsets the steps and the sorted rows
+    sinks_ptr: tl.tensor,  # [q_heads], or None
+    k_scales_ptr: tl.tensor,  # float32: see `load_scale`
+    v_scales_ptr: tl.tensor,
+    plan_ptr: tl.tensor,  # int32: see `tables`
+    queries_at: tl.int32,
     steps_at: tl.int32,
-    rows_at: tl.int32,
-    scale: tl.float32,  # positive, with log2(e) folded in
+    tokens: tl.int32,
+    blocks: tl.int32,
+    lse_stride: tl.int32,  # 0 if no LSE is wanted
+    k_scale_stride: tl.int32,
+    v_scale_stride: tl.int32,
+    k_scale: tl.float32,
+    v_scale: tl.float32,
+    scale: tl.float32,  # positive
+    softcap: tl.float32,
     q_strides: tl.tuple,
+    q_pe_strides: tl.tuple,
     out_strides: tl.tuple,
     C: tl.constexpr,  # a launch.Constants
 ) -> None:
-    item = plan_ptr + tl.program_id(0) // C.programs_per_item * ITEM_WIDTH
-    start, stop = tl.load(item + ITEM_START), tl.load(item + ITEM_STOP)
-    inputs = (q_ptr, q_strides, k_ptr, v_ptr, scale)
-    outputs = (out_ptr, out_strides, lse_ptr, partial_ptr)
-    work = (item, plan_ptr + steps_at, plan_ptr + rows_at)
+    queries = (q_ptr, q_strides, q_pe_ptr, q_pe_strides, tokens)
+    caches = (k_ptr, v_ptr, k_pe_ptr, blocks)
+    fp8_scales = (k_scales_ptr, k_scale_stride, k_scale), (v_scales_ptr, v_scale_stride, v_scale)
+    inputs = (queries, caches, (scale, softcap, sinks_ptr), fp8_scales)
+    outputs = (out_ptr, out_strides, lse_ptr, lse_stride, tokens)
 
-    out, lse = _attend(inputs, work, start, stop, C, ALONE=False)
-    if tl.sum(tl.sum(out * 0.0, 1)) == 0:
-        _store(outputs, work, out, lse, start, stop, C)
-    else:
-        # Rows share a matrix product, and 0 x NaN is NaN. So once anything is not finite, each row
-        # is done again, alone with its own tokens. A healthy row gets the bits it would have had.
-        for row in range(start, stop):
-            out, lse = _attend(inputs, work, row, row + 1, C, ALONE=True)
-            _store(outputs, work, out, lse, row, row + 1, C)
+    index = tl.program_id(0) // C.programs_per_item
+    while tl.condition(index >= 0, disable_licm=True):  # hoisted addresses would be spilled
+        item = plan_ptr + HEADER_WIDTH + index * ITEM_WIDTH
+        start, stop = tl.load(item + ITEM_START), tl.load(item + ITEM_STOP)
+        band = plan_ptr + queries_at + tl.load(item + ITEM_QUERY) * QUERY_WIDTH
+        work = (item, band, plan_ptr + steps_at)
+        index = tl.load(item + ITEM_NEXT)
+        if start == stop:  # a fixed launch has places that a small batch leaves idle
+            await_inputs(C.overlap)
+        else:
+            out, lse = _attend(inputs, work, start, stop, C, ALONE=False)
+            if tl.sum(tl.sum(out * 0.0, 1)) == 0:
+                _store(outputs, partial_ptr, work, out, lse, start, stop, C)
+            else:
+                # Queries share a matrix product, and 0 x NaN is NaN. So once anything is not
+                # finite, each is done again, alone with its keys. A healthy one gets the same bits.
+                for query in range(start, stop):
+                    out, lse = _attend(inputs, work, query, query + 1, C, ALONE=True)
+                    _store(outputs, partial_ptr, work, out, lse, query, query + 1, C)
 
 
 @triton.jit
 def _lanes(start: tl.tensor, stop: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """Each lane's row in the tile, its query head, and whether rows start:stop use it. [lanes]"""
+    """Each lane's query in the band, its head, and whether queries start:stop use it. [lanes]"""
     lane = tl.arange(0, C.lanes)
     program = tl.program_id(0) % C.programs_per_item
-    row = lane // C.lanes_per_row
-    member = program % C.programs_per_group * C.lanes_per_row + lane % C.lanes_per_row
+    query = lane // C.lanes_per_query
+    member = program % C.programs_per_group * C.lanes_per_query + lane % C.lanes_per_query
     head = program // C.programs_per_group * C.group + member
-    used = (row >= start) & (row < stop)
+    used = (query >= start) & (query < stop)
     if C.programs_per_group > 1:
         used &= member < C.group
-    return row, head, used
+    return query, head, used
 
 
 @triton.jit
@@ -87,84 +117,127 @@ def _attend(
     C: tl.constexpr,
     ALONE: tl.constexpr,
 ) -> tl.tuple:
-    """The output [lanes, dim] and LSE [lanes] of rows start:stop, over the item's steps."""
-    q_ptr, q_strides, k_ptr, v_ptr, scale = inputs
-    item, steps_ptr, rows_ptr = work
-    row, head, used = _lanes(start, stop, C)
-    source = tl.load(rows_ptr + tl.load(item + ITEM_TILE_ROW) + row, mask=used, other=0)
+    """The output [lanes, v_dim] and LSE [lanes] of queries start:stop, over the item's steps."""
+    q_ptr, q_strides, q_pe_ptr, q_pe_strides, tokens = inputs[0]
+    k_ptr, v_ptr, k_pe_ptr, blocks = inputs[1]
+    scale, softcap, sinks_ptr = inputs[2]
+    item, band, steps_ptr = work
+    query, head, used = _lanes(start, stop, C)
+    source = tl.load(band + query * QUERY_WIDTH + QUERY_TOKEN, mask=used, other=0)
+    key_start = tl.load(band + query * QUERY_WIDTH + QUERY_START, mask=used, other=0)
+    key_stop = tl.load(band + query * QUERY_WIDTH + QUERY_STOP, mask=used, other=0)
     step = steps_ptr + tl.load(item + ITEM_FIRST_STEP) * C.step_width
     steps = tl.load(item + ITEM_STEPS)
     advance = tl.load(item + ITEM_DIRECTION) * C.step_width
-    next_mask, next_position, next_block = _read_step(step, C)
+    next_mask, next_position, next_block = read_step(step, C)
+    # The positions of the steps that no window and no causal edge cuts through.
+    all_from = tl.max(key_start) if C.windowed else 0
+    all_until = tl.min(tl.where(used, key_stop, 2**30)) - C.step_tokens
     await_inputs(C.overlap)
 
-    q_at, q_mask = vectors(q_ptr, source, head, used, C, *q_strides)
-    q = tl.load(q_at, mask=q_mask, other=0.0)  # [lanes, dim]
+    used &= source < tokens
+    q_at, q_mask = vectors(q_ptr, source, head, used, C.k_dim, *q_strides)
+    q = tl.load(q_at, mask=q_mask, other=0.0)  # [lanes, k_dim]
+    if q_pe_ptr is not None:
+        pe_at, pe_mask = vectors(q_pe_ptr, source, head, used, C.pe_dim, *q_pe_strides)
+        q_pe = tl.load(pe_at, mask=pe_mask, other=0.0)
     kv_head = tl.program_id(0) % C.programs_per_item // C.programs_per_group
-    peak = tl.full([C.lanes], LOWEST, tl.float32)
-    total = tl.full([C.lanes], 0.0, tl.float32)
-    acc = tl.full([C.lanes, C.padded_dim], 0.0, tl.float32)
+    gain = 1.0
+    if C.fp8 is not None:
+        scale, gain = scale * load_scale(inputs[3][0], kv_head), load_scale(inputs[3][1], kv_head)
+    inner_scale = scale / softcap
+    scale = (softcap if C.capped else scale) * LOG2_E
 
-    for index in tl.range(1, steps + 1, num_stages=1 if ALONE else C.stages):
+    peak, total, acc = empty_state(C.lanes, held_width(C.v_dim))
+    folded = (peak, total, acc)  # the segments that have ended
+    for turn in tl.range(1, steps + 1, num_stages=1 if ALONE else C.stages):
         # A step is read one turn ahead, and not touched until the next. Triton then leaves those
         # loads out of its pipeline, and gives all the stages to K and V.
         mask, position, block = next_mask, next_position, next_block
-        next_step = step + tl.minimum(index, steps - 1) * advance
-        next_mask, next_position, next_block = _read_step(next_step, C)
+        next_step = step + tl.minimum(turn, steps - 1) * advance
+        next_mask, next_position, next_block = read_step(next_step, C)
 
-        first, last, tokens = mask & 255, mask >> 8 & 255, mask >> 16
-        if ALONE:
-            tokens = tl.where((first <= start) & (start < last), tokens, 0)
-        live = tl.arange(0, C.step_tokens) < tokens
-        k = _load_cache(k_ptr, tl.constexpr(C.k_strides), block, position, kv_head, live, C)
-        v = _load_cache(v_ptr, tl.constexpr(C.v_strides), block, position, kv_head, live, C)
+        first, last = mask & 255, mask >> 8 & 255
+        sees = (first <= query) & (query < last)
+        live = _live_tokens(mask, position, band, start, C, ALONE)
+        live &= block.to(tl.uint32).broadcast_to(C.step_tokens) < blocks.to(tl.uint32)
+        place = (block, position, kv_head, live)
+        k = load_cache(k_ptr, place, q.dtype, tl.constexpr(C.k_strides), C.k_dim, C)
+        if v_ptr is None:
+            v = k
+        else:
+            v = load_cache(v_ptr, place, q.dtype, tl.constexpr(C.v_strides), C.v_dim, C)
+        scores = dot(q, k.T, None)  # [lanes, step_tokens]
+        if q_pe_ptr is not None:
+            k_pe = load_cache(k_pe_ptr, place, q.dtype, tl.constexpr(C.pe_strides), C.pe_dim, C)
+            # Triton gives every group of warps all of a product that feeds another. This sum, and
+            # the branch below, hide that from it, and so the groups share the work.
+            scores = tl.fma(dot(q_pe, k_pe.T, None), 1.0, scores)
+        if C.capped:
+            scores = tanh(scores * inner_scale)
 
-        scores = tl.where(live[None, :], dot(q, k.T, None), -float("inf"))  # [lanes, step_tokens]
-        # A lane sees all of a step or none of it, so its mask is one term in the exponent.
-        sees = (first <= row) & (row < last)
-        new_peak = tl.where(sees, tl.maximum(peak, tl.max(scores, 1) * scale), peak)
-        weights = tl.exp2(scores * scale - tl.where(sees, new_peak, float("inf"))[:, None])
+        if (first > start) | (last < stop) | (position < all_from) | (position > all_until):
+            token = tl.arange(0, C.step_tokens)[None, :]
+            visible = token < tl.where(sees, key_stop - position, 0)[:, None]
+            if C.windowed:
+                visible &= token >= (key_start - position)[:, None]
+            scores = tl.where(visible, scores, -float("inf"))
+
+        if C.deterministic and _starts_segment(position):
+            out, lse = conclude((peak, total, acc), None, gain)
+            folded = absorb(folded, out, tl.where(sees, lse, -float("inf")))
+            peak, total = tl.where(sees, LOWEST, peak), tl.where(sees, 0.0, total)
+            acc = tl.where(sees[:, None], 0.0, acc)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
         decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
+        total = tl.fma(total, decay, tl.sum(weights, 1))
         acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None])
         peak = new_peak
-    return normalize(acc, peak, total)
+
+    if C.deterministic:
+        out, lse = conclude((peak, total, acc), None, gain)
+        peak, total, acc = absorb(folded, out, lse)
+        gain = 1.0
+    sink = None
+    if sinks_ptr is not None:  # of a partial result, the merge adds it
+        final = tl.load(item + ITEM_SLOT).broadcast_to(C.lanes) < 0
+        sink = tl.load(sinks_ptr + head, mask=used & final, other=-float("inf"))
+    return conclude((peak, total, acc), sink, gain)
 
 
 @triton.jit
-def _read_step(step: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """A step's mask, its position, and its tokens' block: one for all of them, or one each."""
-    span = 0 if C.span_tokens == C.step_tokens else tl.arange(0, C.step_tokens) // C.span_tokens
-    block = tl.load(step + STEP_BLOCKS + span)
-    return tl.load(step + STEP_MASK), tl.load(step + STEP_POSITION), block
-
-
-@triton.jit
-def _load_cache(
-    cache_ptr: tl.tensor,
-    strides: tl.constexpr,
-    block: tl.tensor,
+def _live_tokens(
+    mask: tl.tensor,
     position: tl.tensor,
-    kv_head: tl.tensor,
-    live: tl.tensor,
+    band: tl.tensor,
+    query: tl.tensor,
     C: tl.constexpr,
+    ALONE: tl.constexpr,
 ) -> tl.tensor:
-    """A step's keys or values, [step_tokens, dim]. Tokens that are not `live` are 0."""
+    """Which tokens of a step to load: all that its rows have, or just those that `query` sees."""
+    skip, count = mask >> 24, mask >> 16 & 255
+    if ALONE:
+        skip = tl.load(band + query * QUERY_WIDTH + QUERY_START) - position
+        count = tl.load(band + query * QUERY_WIDTH + QUERY_STOP) - position
+        count = tl.where(((mask & 255) <= query) & (query < (mask >> 8 & 255)), count, 0)
     token = tl.arange(0, C.step_tokens)
-    if C.step_tokens % C.block_size == 0:
-        token %= C.block_size
-    elif C.block_size % C.step_tokens == 0:
-        cache_ptr += (position % C.block_size).to(tl.int64) * strides[1]
-    else:
-        token = (position + token) % C.block_size
-    cache_ptr += kv_head.to(tl.int64) * strides[2]
-    at, mask = vectors(cache_ptr, block, token, live, C, strides[0], strides[1], strides[3])
-    return tl.load(at, mask=mask, other=0.0)
+    live = token < count
+    if C.windowed:
+        live &= token >= skip
+    return live
+
+
+@triton.jit
+def _starts_segment(position: tl.tensor) -> tl.tensor:
+    lowest_bit = position & -position
+    return (lowest_bit >= SEGMENT_TOKENS) & (lowest_bit > position >> SEGMENT_BITS)
 
 
 @triton.jit
 def _store(
     outputs: tl.tuple,
+    partial_ptr: tl.tensor,
     work: tl.tuple,
     out: tl.tensor,
     lse: tl.tensor,
@@ -172,19 +245,15 @@ def _store(
     stop: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Write the results of rows start:stop: to their slots, or to the output if final."""
-    out_ptr, out_strides, lse_ptr, partial_ptr = outputs
-    item, _, rows_ptr = work
-    row, head, used = _lanes(start, stop, C)
+    """Write the results of queries start:stop: to their slots, or to the output if final."""
+    item, band, _ = work
+    query, head, used = _lanes(start, stop, C)
     slot = tl.load(item + ITEM_SLOT)
     if slot >= 0:
         partial_ptr += (slot - tl.load(item + ITEM_START)).to(tl.int64) * C.slot_width
-        slot_at, slot_mask = vectors(partial_ptr, row, head, used, C, C.slot_width, C.head_dim, 1)
-        tl.store(slot_at, out, mask=slot_mask)
-        tl.store(partial_ptr + row * C.slot_width + C.q_heads * C.head_dim + head, lse, mask=used)
+        at, mask = vectors(partial_ptr, query, head, used, C.v_dim, C.slot_width, C.v_dim, 1)
+        tl.store(at, out, mask=mask)
+        tl.store(partial_ptr + query * C.slot_width + C.q_heads * C.v_dim + head, lse, mask=used)
     else:
-        target = tl.load(rows_ptr + tl.load(item + ITEM_TILE_ROW) + row, mask=used, other=0)
-        out_at, out_mask = vectors(out_ptr, target, head, used, C, *out_strides)
-        tl.store(out_at, narrow(out, out_ptr.dtype.element_ty), mask=out_mask)
-        if lse_ptr is not None:
-            tl.store(lse_ptr + target.to(tl.int64) * C.q_heads + head, lse * LN_2, mask=used)
+        target = tl.load(band + query * QUERY_WIDTH + QUERY_TOKEN, mask=used, other=0)
+        store_results(outputs, target, head, used, out, lse, C)

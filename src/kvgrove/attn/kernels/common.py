@@ -4,11 +4,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvgrove.runtime.kernels import INTERPRETED
+from kvgrove.attn.kernels.softmax import LN_2
+from kvgrove.runtime.kernels import INTERPRETED, narrow
 
-LN_2 = tl.constexpr(0.6931471805599453)
-# Where a running maximum starts. Unlike -inf, it gives 0 when taken from itself.
-LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+@triton.constexpr_function
+def held_width(dim: int) -> int:
+    """`shapes.padded_width`, which a kernel cannot call."""
+    return max(1 << (dim - 1).bit_length(), 32)
 
 
 @triton.jit
@@ -23,19 +26,12 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def normalize(acc: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """An online softmax's output [n, dim] and base-2 LSE [n]. With no keys, 0 and -inf."""
-    empty = total == 0
-    total = tl.where(empty, 1.0, total)
-    return acc * (1 / total)[:, None], tl.where(empty, -float("inf"), peak + tl.log2(total))
-
-
-@triton.jit
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Wait for the kernel before this one, then let the one after it start.
 
     From Hopper on, a kernel can start early and read its plan while the one before it finishes.
-    Nothing else may be read or written before this call.
+    Nothing else may be read or written before this call. The planning kernels never call it, so
+    they have finished before anything after them starts.
     """
     if OVERLAP:
         gdc_wait()
@@ -48,15 +44,34 @@ def vectors(
     i: tl.tensor,
     j: tl.tensor,
     used: tl.tensor,
-    C: tl.constexpr,
+    DIM: tl.constexpr,
     i_stride: tl.tensor,
     j_stride: tl.tensor,
     dim_stride: tl.tensor,
 ) -> tl.tuple:
-    """Pointers to base[i, j, :] and their mask, [n, padded_dim]. Offsets are 64-bit."""
-    dim = tl.arange(0, C.padded_dim)
+    """Pointers to base[i, j, :DIM] and their mask, [n, held_width(DIM)]. Offsets are 64-bit."""
+    dim = tl.arange(0, held_width(DIM))
     first = i.to(tl.int64) * i_stride + j.to(tl.int64) * j_stride
     mask = used[:, None]
-    if C.head_dim < C.padded_dim:
-        mask &= (dim < C.head_dim)[None, :]
+    if held_width(DIM) > DIM:
+        mask &= (dim < DIM)[None, :]
     return base + (first[:, None] + (dim.to(tl.int64) * dim_stride)[None, :]), mask
+
+
+@triton.jit
+def store_results(
+    outputs: tl.tuple,
+    token: tl.tensor,
+    head: tl.tensor,
+    used: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """Write final results. A plan that only the GPU has seen may name tokens that q lacks."""
+    out_ptr, out_strides, lse_ptr, lse_stride, tokens = outputs
+    used &= token.broadcast_to(used.shape) < tokens
+    at, mask = vectors(out_ptr, token, head, used, C.v_dim, *out_strides)
+    tl.store(at, narrow(out, out_ptr.dtype.element_ty), mask=mask)
+    if lse_stride > 0:
+        tl.store(lse_ptr + token.to(tl.int64) * lse_stride + head, lse * LN_2, mask=used)

@@ -3,66 +3,75 @@
 import triton
 import triton.language as tl
 
-from kvgrove.attn import schedule
-from kvgrove.attn.kernels.common import LN_2, LOWEST, await_inputs, normalize, vectors
+from kvgrove.attn.kernels.common import await_inputs, held_width, store_results, vectors
+from kvgrove.attn.kernels.fields import (
+    HEADER_TOKENS,
+    MERGE_COUNT,
+    MERGE_FIRST,
+    MERGE_TOKEN,
+    MERGE_WIDTH,
+)
+from kvgrove.attn.kernels.softmax import LN_2, LOWEST, absorb, conclude, empty_state
 from kvgrove.runtime.kernels import narrow
 
-MERGE_ROW = tl.constexpr(schedule.MERGE_ROW)
-MERGE_FIRST = tl.constexpr(schedule.MERGE_FIRST)
-MERGE_COUNT = tl.constexpr(schedule.MERGE_COUNT)
-MERGE_WIDTH = tl.constexpr(schedule.MERGE_WIDTH)
 
-
-@triton.jit(do_not_specialize=["merges_at", "sources_at"])
+@triton.jit(
+    do_not_specialize=["merges_at", "sources_at", "tokens", "lse_stride"],
+    do_not_specialize_on_alignment=["lse_ptr", "sinks_ptr"],
+)
 def merge_slots(
     partial_ptr: tl.tensor,  # [slots, slot_width] float32: every head's output, then their LSEs
-    out_ptr: tl.tensor,  # [rows, q_heads, head_dim]
-    lse_ptr: tl.tensor,  # [rows, q_heads] float32, or None
-    plan_ptr: tl.tensor,  # int32: at the two offsets, the merges and their slots
+    out_ptr: tl.tensor,  # [tokens, q_heads, v_dim]
+    lse_ptr: tl.tensor,  # [tokens, q_heads] float32
+    sinks_ptr: tl.tensor,  # [q_heads], or None
+    plan_ptr: tl.tensor,  # int32: see `tables`
     merges_at: tl.int32,
     sources_at: tl.int32,
+    tokens: tl.int32,
+    lse_stride: tl.int32,  # 0 if no LSE is wanted
     out_strides: tl.tuple,
     C: tl.constexpr,  # a launch.Constants
     HEADS: tl.constexpr,  # that one program merges
     UNROLL: tl.constexpr,  # slots loaded at once
 ) -> None:
-    """One program finishes a few heads of one row, from its slots in the order of the plan."""
-    merge = plan_ptr + merges_at + tl.program_id(0) * MERGE_WIDTH
-    row, count = tl.load(merge + MERGE_ROW), tl.load(merge + MERGE_COUNT)
-    sources = plan_ptr + sources_at + tl.load(merge + MERGE_FIRST)
+    """One program finishes a few heads of one query, from its slots in the order of the plan.
 
+    The programs also clear the outputs of tokens that q has and the batch has not.
+    """
+    merge = plan_ptr + merges_at + tl.program_id(0) * MERGE_WIDTH
+    token, count = tl.load(merge + MERGE_TOKEN), tl.load(merge + MERGE_COUNT)
+    sources = plan_ptr + sources_at + tl.load(merge + MERGE_FIRST)
+    first_spare = tl.load(plan_ptr + HEADER_TOKENS) + tl.program_id(0)
+    outputs = (out_ptr, out_strides, lse_ptr, lse_stride, tokens)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     used = head < C.q_heads
-    head_at, head_mask = vectors(partial_ptr, row, head, used, C, 0, C.head_dim, 1)
-    peak = tl.full([HEADS], LOWEST, tl.float32)
-    total = tl.full([HEADS], 0.0, tl.float32)
-    acc = tl.full([HEADS, C.padded_dim], 0.0, tl.float32)
-    lse_at = partial_ptr + C.q_heads * C.head_dim + head
-    for done in range(0, tl.maximum(count, 1), UNROLL):
+
+    state = empty_state(HEADS, held_width(C.v_dim))
+    head_at, head_mask = vectors(partial_ptr, head, head, used, C.v_dim, 0, C.v_dim, 1)
+    lse_at = partial_ptr + C.q_heads * C.v_dim + head
+    for done in range(0, tl.where(token < 0, 0, count), UNROLL):
         # The inner loops are unrolled, so that all their loads are in flight together.
         slots = ()  # type: tl.tuple
         for part in tl.static_range(UNROLL):
             slots += (tl.load(sources + done + part, mask=done + part < count, other=-1),)
         await_inputs(C.overlap)
         lses, outs = (), ()  # type: tuple[tl.tuple, tl.tuple]
-        new_peak = peak
         for part in tl.static_range(UNROLL):
             at = slots[part].to(tl.int64) * C.slot_width
             listed = slots[part].broadcast_to(HEADS) >= 0
             lses += (tl.load(lse_at + at, mask=listed & used, other=-float("inf")),)
             outs += (tl.load(head_at + at, mask=listed[:, None] & head_mask, other=0.0),)
-            new_peak = tl.maximum(new_peak, lses[part])
-        decay = tl.exp2(peak - new_peak)
-        peak, total, acc = new_peak, total * decay, acc * decay[:, None]
         for part in tl.static_range(UNROLL):
-            weight = tl.exp2(lses[part] - peak)
-            total, acc = total + weight, acc + weight[:, None] * outs[part]
+            state = absorb(state, outs[part], lses[part])
 
-    out, lse = normalize(acc, peak, total)
-    out_at, out_mask = vectors(out_ptr, row, head, used, C, *out_strides)
-    tl.store(out_at, narrow(out, out_ptr.dtype.element_ty), mask=out_mask)
-    if lse_ptr is not None:
-        tl.store(lse_ptr + row.to(tl.int64) * C.q_heads + head, lse * LN_2, mask=used)
+    await_inputs(C.overlap)
+    if token >= 0:
+        sink = None if sinks_ptr is None else tl.load(sinks_ptr + head, mask=used, other=0.0)
+        out, lse = conclude(state, sink, 1.0)
+        store_results(outputs, token, head, used, out, lse, C)
+    for spare in range(first_spare, tokens, tl.num_programs(0)):
+        out, lse = conclude(empty_state(HEADS, held_width(C.v_dim)), None, 1.0)
+        store_results(outputs, spare + tl.full([HEADS], 0, tl.int32), head, used, out, lse, C)
 
 
 @triton.jit(
@@ -93,15 +102,15 @@ def merge_pairs(
     # An infinite LSE marks an empty result, whose output is not even read.
     has_a, has_b = tl.abs(lse_a) != float("inf"), tl.abs(lse_b) != float("inf")
     lse_a, lse_b = tl.where(has_a, lse_a, -float("inf")), tl.where(has_b, lse_b, -float("inf"))
-    a_at, a_mask = vectors(out_a_ptr, row, head, used & has_a, C, *a_strides)
-    b_at, b_mask = vectors(out_b_ptr, row, head, used & has_b, C, *b_strides)
+    a_at, a_mask = vectors(out_a_ptr, row, head, used & has_a, C.head_dim, *a_strides)
+    b_at, b_mask = vectors(out_b_ptr, row, head, used & has_b, C.head_dim, *b_strides)
     out_a = tl.load(a_at, mask=a_mask, other=0.0).to(tl.float32)  # [vectors, dim]
     out_b = tl.load(b_at, mask=b_mask, other=0.0).to(tl.float32)
 
     peak = tl.maximum(tl.maximum(lse_a, lse_b), LOWEST)
     weight_a, weight_b = tl.exp(lse_a - peak), tl.exp(lse_b - peak)
     acc = weight_a[:, None] * out_a + weight_b[:, None] * out_b
-    out, log2_total = normalize(acc, 0.0, weight_a + weight_b)
-    out_at, out_mask = vectors(out_ptr, row, head, used, C, C.heads * C.head_dim, C.head_dim, 1)
+    out, log2_total = conclude((0.0, weight_a + weight_b, acc), None, 1.0)
+    out_at, out_mask = vectors(out_ptr, index, index, used, C.head_dim, 0, C.head_dim, 1)
     tl.store(out_at, narrow(out, out_ptr.dtype.element_ty), mask=out_mask)
     tl.store(lse_ptr + index, peak + log2_total * LN_2, mask=used)

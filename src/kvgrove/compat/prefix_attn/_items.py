@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from kvgrove.attn.arguments import Indices, check_batch
 from kvgrove.attn.forest import find_forest, grow_nodes
-from kvgrove.attn.tiles import cut_tiles
+from kvgrove.attn.tiles import cut_tiles, find_links
 from kvgrove.compat.prefix_attn.data_class import KernelInfo, PackedBox
 from kvgrove.runtime.checks import check_int
 
@@ -33,10 +34,8 @@ class SortedBatch:
 
     def best_cuts(self, max_rows: int) -> list[int]:
         """Where kvgrove would start each tile of at most `max_rows` sorted rows."""
-        first_rows, _ = cut_tiles(
-            self.forest.lengths, self.forest.shared, self.block_size, max_rows
-        )
-        return list(first_rows[:-1])
+        links = find_links(self.forest.starts, self.forest.shared, self.block_size, False)
+        return list(cut_tiles(links, np.arange(len(links) + 1), max_rows, True)[:-1])
 
     def items(self, max_rows: int, cuts: Iterable[int] = ()) -> list[Item]:
         """An item for each node and each `max_rows` of its rows. Nothing is shared over a cut."""

@@ -5,8 +5,8 @@ import torch
 
 from kvgrove.attn.arguments import Indices, check_batch, check_geometry
 from kvgrove.attn.forest import find_forest
-from kvgrove.bench.attention import work
 from kvgrove.bench.timing import Ceilings, ceilings
+from kvgrove.bench.workload import work
 
 _H100 = Ceilings(read_bytes=3.05e6, copy_bytes=3.0e6, flops=7.6e8)
 

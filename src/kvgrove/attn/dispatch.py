@@ -1,0 +1,96 @@
+"""Runs an attention call on its backend: directly, or as a registered op under torch.compile.
+
+A plan reaches an op as its two tensors. All checks are made inside, when the op runs.
+"""
+
+import functools
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from kvgrove.attn.calls import check_call, check_mla_operands, check_operands
+from kvgrove.attn.plans import Plan
+from kvgrove.cache.fp8 import Scale
+from kvgrove.runtime.backend import uses_triton
+from kvgrove.runtime.checks import FLOAT_DTYPES, check_tensor
+
+
+def attend(
+    tensors: list[Tensor],  # q and two caches, or MLA's two parts of each
+    plan: Plan,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    scales: tuple[Scale, Scale],
+    out: Tensor | None,
+    return_lse: bool,
+) -> Tensor | tuple[Tensor, Tensor]:
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must come from kvgrove.plan, got {type(plan).__name__}")
+    q = tensors[0]
+    if not torch.compiler.is_compiling():
+        operands = (check_operands if len(tensors) == 3 else check_mla_operands)(plan, *tensors)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+        call = check_call(operands, scale, softcap, sinks, *scales, out, lse)
+        _backend(uses_triton(q.device)).attend(call, plan)
+        return call.out if lse is None else (call.out, lse)
+
+    if out is None:
+        out = q.new_empty(*q.shape[:2], (tensors[2] if len(tensors) == 3 else q).shape[-1])
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+    (k_tensor, k_number), (v_tensor, v_number) = (
+        (each.detach(), None) if isinstance(each, Tensor) else (None, each) for each in scales
+    )
+    inputs, sinks = [each.detach() for each in tensors], None if sinks is None else sinks.detach()
+    options = (scale, softcap, sinks, k_tensor, k_number, v_tensor, v_number)
+    attention_op(inputs, plan._buffer, plan._numbers, *options, out, lse)
+    return out if lse is None else (out, lse)
+
+
+@torch.library.custom_op("kvgrove::attention", mutates_args=("out", "lse"))
+def attention_op(
+    tensors: list[Tensor],
+    plan_buffer: Tensor,
+    plan_numbers: Tensor,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    k_scales: Tensor | None,
+    k_scale: float | None,
+    v_scales: Tensor | None,
+    v_scale: float | None,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    plan = Plan._restore(plan_buffer, plan_numbers)
+    operands = (check_operands if len(tensors) == 3 else check_mla_operands)(plan, *tensors)
+    scales = k_scale if k_scales is None else k_scales, v_scale if v_scales is None else v_scales
+    call = check_call(operands, scale, softcap, sinks, *scales, out, lse)
+    _backend(uses_triton(out.device)).attend(call, plan)
+
+
+def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    check_tensor("out_a", out_a, ("tokens", "heads", "head_dim"), FLOAT_DTYPES)
+    device = out_a.device
+    check_tensor("out_b", out_b, out_a.shape, (out_a.dtype,), device)
+    check_tensor("lse_a", lse_a, out_a.shape[:2], (torch.float32,), device)
+    check_tensor("lse_b", lse_b, out_a.shape[:2], (torch.float32,), device)
+    out, lse = _merged_like(out_a, lse_a)
+    _backend(uses_triton(device)).merge(out_a, lse_a, out_b, lse_b, out, lse)
+    return out, lse
+
+
+def _merged_like(out_a: Tensor, lse_a: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    return out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
+
+
+merge_op = torch.library.custom_op("kvgrove::merge_states", merge, mutates_args=())
+merge_op.register_fake(_merged_like)
+
+
+@functools.cache
+def _backend(triton: bool) -> ModuleType:
+    """Imported on first use, so that the twin works where Triton is not installed."""
+    return import_module("kvgrove.attn.launch" if triton else "kvgrove.attn.twin")

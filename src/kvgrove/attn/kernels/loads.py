@@ -1,0 +1,55 @@
+"""Reads a step of the plan, and its keys and values from the cache."""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from kvgrove.attn.kernels.common import vectors
+from kvgrove.attn.kernels.fields import STEP_BLOCKS, STEP_MASK, STEP_POSITION
+from kvgrove.cache.kernels.convert import from_fp8
+from kvgrove.runtime.kernels import INTERPRETED, narrow
+
+
+@triton.jit
+def read_step(step: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """A step's mask, its position, and its tokens' block: one for all of them, or one each."""
+    span = 0 if C.span_tokens == C.step_tokens else tl.arange(0, C.step_tokens) // C.span_tokens
+    block = tl.load(step + STEP_BLOCKS + span)
+    return tl.load(step + STEP_MASK), tl.load(step + STEP_POSITION), block
+
+
+@triton.jit
+def load_cache(
+    cache_ptr: tl.tensor,
+    place: tl.tuple,  # the step's block and position, the KV head, and which tokens are live
+    DTYPE: tl.constexpr,
+    STRIDES: tl.constexpr,
+    DIM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """A step's keys or values as DTYPE, [step_tokens, dim]. Tokens that are not live are 0."""
+    block, position, kv_head, live = place
+    token = tl.arange(0, C.step_tokens)
+    if C.step_tokens % C.block_size == 0:
+        token %= C.block_size
+    elif C.block_size % C.step_tokens == 0:
+        cache_ptr += (position % C.block_size).to(tl.int64) * STRIDES[1]
+    else:
+        token = (position + token) % C.block_size
+    cache_ptr += kv_head.to(tl.int64) * STRIDES[2]
+    at, mask = vectors(cache_ptr, block, token, live, DIM, STRIDES[0], STRIDES[1], STRIDES[3])
+    stored = tl.load(at, mask=mask, other=0)
+    if C.fp8 is None:
+        return stored
+    elif not INTERPRETED and cuda_capability_geq(8, 9):
+        kind: tl.constexpr = tl.float8e4nv if C.fp8 == "e4m3" else tl.float8e5
+        return stored.to(kind, bitcast=True).to(tl.float16).to(DTYPE)
+    else:
+        return narrow(from_fp8(stored, C.fp8), DTYPE)
+
+
+@triton.jit
+def load_scale(scale: tl.tuple, kv_head: tl.tensor) -> tl.tensor:
+    """An FP8 scale: a number, unless a stride other than -1 says that a tensor holds it."""
+    scales_ptr, stride, number = scale
+    return tl.load(scales_ptr + kv_head * stride, mask=stride >= 0, other=number)

@@ -1,0 +1,182 @@
+"""Cuts the sorted rows into tiles and bands, as `tiles.py` does on the host."""
+
+import triton
+import triton.language as tl
+
+from kvgrove.attn.kernels import fields
+from kvgrove.attn.kernels.planning import scratch
+from kvgrove.attn.kernels.planning.scratch import (
+    CHUNK,
+    TILE_ROWS,
+    at,
+    planning_kernel,
+    read,
+    search,
+)
+
+_MOST_CHARGE = tl.constexpr(2**16)  # for one cut, so that all of them add up within int32
+_UNREACHED = tl.constexpr(2**30)
+
+
+@planning_kernel
+def cut_bands(
+    rows_ptr: tl.tensor,
+    bands_ptr: tl.tensor,
+    plan_ptr: tl.tensor,
+    count: tl.int32,
+    band_stride: tl.int32,
+    queries_at: tl.int32,
+    C: tl.constexpr,
+) -> None:
+    """The serial part of planning. It is one warp, whose reductions take a single instruction."""
+    rows = (rows_ptr, count + 1)
+    _find_best_starts(rows, count, C)
+    tl.debug_barrier()
+    _mark_tiles(rows, count)
+    tl.debug_barrier()
+    bands, attended, repeated, loaded = _count_steps(rows, count, C)
+    tl.debug_barrier()
+    loaded += _list_bands(rows, count, (bands_ptr, band_stride), bands, plan_ptr + queries_at, C)
+
+    stats = plan_ptr.to(tl.pointer_type(tl.int64)) + fields.HEADER_STATS
+    tl.store(stats, attended)
+    tl.store(stats + 1, attended - repeated)
+    tl.store(stats + 2, loaded)
+
+
+@triton.jit
+def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(chosen, values, 0))
+
+
+@triton.jit
+def _find_best_starts(rows: tl.tuple, count: tl.tensor, C: tl.constexpr) -> None:
+    """Dynamic programming in registers: each row offers itself as a start to those in its reach."""
+    lane = tl.arange(0, TILE_ROWS)
+    # The best offer so far to each row of this chunk, and who made it. `far` is the next chunk.
+    near = tl.full([TILE_ROWS], _UNREACHED, tl.int32), lane
+    cost = 0  # of the best cuts up to the current row, the one before it included
+    for base in range(0, count, TILE_ROWS):
+        row = base + lane
+        firsts = read(rows, scratch.ROW_FIRST_QUERY, row, row < count)
+        near_ends = read(rows, scratch.ROW_FIRST_QUERY, row + 1, row < count)
+        far_ends = read(rows, scratch.ROW_FIRST_QUERY, row + TILE_ROWS + 1, row + TILE_ROWS < count)
+        link = read(rows, scratch.ROW_LINK_STOP, row + 1, row + 1 < count)
+        link -= read(rows, scratch.ROW_LINK_START, row + 1, row + 1 < count)
+        # Rows that share nothing go together, unless bands cannot be split later.
+        charges = 4 * tl.minimum(link, _MOST_CHARGE) + (-1 if C.deterministic else 1)
+        far = tl.full([TILE_ROWS], _UNREACHED, tl.int32), lane
+        for index in range(0, tl.minimum(TILE_ROWS, count - base)):
+            most = _pick(firsts, lane == index) + C.room
+            fits = (lane == index) | ((lane > index) & (near_ends <= most))
+            near = _offer(near, fits, cost, base + index)
+            far = _offer(far, (lane < index) & (far_ends <= most), cost, base + index)
+            cost = _pick(near[0] + charges, lane == index)
+        tl.store(at(rows, scratch.ROW_BEST_START, row), near[1], mask=row < count)
+        near = far
+
+
+@triton.jit
+def _offer(best: tl.tuple, fits: tl.tensor, cost: tl.tensor, start: tl.tensor) -> tl.tuple:
+    taken = fits & (cost <= best[0])
+    return tl.where(taken, cost, best[0]), tl.where(taken, start, best[1])
+
+
+@triton.jit
+def _mark_tiles(rows: tl.tuple, count: tl.tensor) -> None:
+    """Follow the best starts back from the last row, and tell each row its tile."""
+    start, stop = count, count
+    for done in range(0, count, CHUNK):
+        base = tl.maximum(count - done - CHUNK, 0)
+        row = base + tl.arange(0, CHUNK)
+        real = row < count - done
+        best = read(rows, scratch.ROW_BEST_START, row, real)
+        starts, stops = row * 0 + start, row * 0 + stop
+        while start > base:
+            start, stop = _pick(best, row == start - 1), start
+            starts, stops = tl.where(row < stop, start, starts), tl.where(row < stop, stop, stops)
+        tl.store(at(rows, scratch.ROW_TILE_START, row), starts, mask=real)
+        tl.store(at(rows, scratch.ROW_TILE_STOP, row), stops, mask=real)
+
+
+@triton.jit
+def _count_steps(rows: tl.tuple, count: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Number the steps and bands. Returns the bands, and tokens for the statistics."""
+    steps, bands = 0, 0
+    attended = tl.full([], 0, tl.int64)
+    repeated, loaded = attended, attended
+    for base in range(0, count, CHUNK):
+        row = base + tl.arange(0, CHUNK)
+        real = row < count
+        start = read(rows, scratch.ROW_START, row, real)
+        length = read(rows, scratch.ROW_LENGTH, row, real)
+        tile_start = read(rows, scratch.ROW_TILE_START, row, real)
+        tile_stop = read(rows, scratch.ROW_TILE_STOP, row, real)
+        leads = real & (row == tile_start)
+        link_start = read(rows, scratch.ROW_LINK_START, row, real & ~leads)
+        link_stop = read(rows, scratch.ROW_LINK_STOP, row, real & ~leads)
+        queries = read(rows, scratch.ROW_FIRST_QUERY, tile_stop, leads)
+        queries -= read(rows, scratch.ROW_FIRST_QUERY, row, leads)
+
+        own = tl.cdiv(length, C.step_tokens) - start // C.step_tokens - (link_stop - link_start)
+        tl.store(at(rows, scratch.ROW_FIRST_STEP, row), steps + tl.cumsum(own, 0) - own, mask=real)
+        led = tl.cdiv(queries, C.room)
+        tl.store(at(rows, scratch.ROW_FIRST_BAND, row), bands + tl.cumsum(led, 0) - led, mask=real)
+        steps, bands = steps + tl.sum(own), bands + tl.sum(led)
+
+        taken = tl.maximum(
+            link_stop * C.step_tokens - tl.maximum(link_start * C.step_tokens, start), 0
+        )
+        tokens = (length - start).to(tl.int64)
+        attended += tl.sum(tokens)
+        repeated += tl.sum(read(rows, scratch.ROW_REPEATED, row, real).to(tl.int64))
+        loaded += tl.sum(tl.where(tile_stop - tile_start > 1, tokens - taken, 0))
+    tl.store(at(rows, scratch.ROW_FIRST_STEP, count), steps)
+    tl.store(at(rows, scratch.ROW_FIRST_BAND, count), bands)
+    return bands, attended, repeated, loaded
+
+
+@triton.jit
+def _list_bands(
+    rows: tl.tuple,
+    count: tl.tensor,
+    bands: tl.tuple,
+    total: tl.tensor,
+    queries_ptr: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Fill in the bands. Returns the tokens loaded by those of tiles with one row."""
+    work = tl.full([], 0, tl.int64)
+    loaded = work
+    for base in range(0, total, TILE_ROWS):
+        band = base + tl.arange(0, TILE_ROWS)
+        real = band < total
+        row = search(rows, scratch.ROW_FIRST_BAND, count - 1, band)
+        tile_stop = tl.load(at(rows, scratch.ROW_TILE_STOP, row))
+        query = (band - tl.load(at(rows, scratch.ROW_FIRST_BAND, row))) * C.room
+        query += tl.load(at(rows, scratch.ROW_FIRST_QUERY, row))
+        size = tl.minimum(tl.load(at(rows, scratch.ROW_FIRST_QUERY, tile_stop)) - query, C.room)
+        first_step = tl.load(at(rows, scratch.ROW_FIRST_STEP, row))
+        steps = tl.load(at(rows, scratch.ROW_FIRST_STEP, tile_stop)) - first_step
+
+        # A band of a lone row walks only as far as its own queries see.
+        alone = real & (tile_stop == row + 1)
+        entry = queries_ptr + query * fields.QUERY_WIDTH
+        begin = tl.load(entry + fields.QUERY_START, mask=alone, other=0) // C.step_tokens
+        entry += (size - 1) * fields.QUERY_WIDTH
+        end = tl.cdiv(tl.load(entry + fields.QUERY_STOP, mask=alone, other=0), C.step_tokens)
+        start = read(rows, scratch.ROW_START, row, alone)
+        first_step += begin - start // C.step_tokens
+        steps = tl.where(alone, end - begin, steps)
+        last = tl.minimum(end * C.step_tokens, read(rows, scratch.ROW_LENGTH, row, alone))
+        loaded += tl.sum((last - tl.maximum(begin * C.step_tokens, start)).to(tl.int64))
+
+        costs = tl.where(real, steps + C.overhead, 0).to(tl.int64)
+        tl.store(at(bands, scratch.BAND_FIRST_STEP, band), first_step, mask=real)
+        tl.store(at(bands, scratch.BAND_STEPS, band), steps, mask=real)
+        tl.store(at(bands, scratch.BAND_QUERY, band), query, mask=real)
+        tl.store(at(bands, scratch.BAND_QUERIES, band), size, mask=real)
+        tl.store(at(bands, scratch.BAND_WORK, band), work + tl.cumsum(costs, 0) - costs, mask=real)
+        work += tl.sum(costs)
+    tl.store(at(bands, scratch.BAND_WORK, total), work)
+    return loaded

@@ -1,0 +1,174 @@
+"""Writes the plan's steps, and the items and merges of the best deal."""
+
+import triton
+import triton.language as tl
+
+from kvgrove.attn.kernels import fields
+from kvgrove.attn.kernels.planning import scratch
+from kvgrove.attn.kernels.planning.scratch import CHUNK, TILE_ROWS, at, planning_kernel, read
+
+STEPS_AT_ONCE = tl.constexpr(64)
+
+
+@planning_kernel
+def write_steps(
+    table_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    plan_ptr: tl.tensor,
+    count: tl.int32,
+    row_stride: tl.int64,
+    steps_at: tl.int32,
+    C: tl.constexpr,
+) -> None:
+    """A few programs write the steps that one row does not take from the row before it."""
+    rows, row = (rows_ptr, count + 1), tl.program_id(0)
+    blocks = table_ptr + tl.load(at(rows, scratch.ROW_SOURCE, row)) * row_stride
+    start = tl.load(at(rows, scratch.ROW_START, row))
+    length = tl.load(at(rows, scratch.ROW_LENGTH, row))
+    tile_start = tl.load(at(rows, scratch.ROW_TILE_START, row))
+    tile_stop = tl.load(at(rows, scratch.ROW_TILE_STOP, row))
+    gap_start = read(rows, scratch.ROW_LINK_START, row, row > tile_start)
+    gap = read(rows, scratch.ROW_LINK_STOP, row, row > tile_start) - gap_start
+    first_step = tl.load(at(rows, scratch.ROW_FIRST_STEP, row))
+    steps = tl.load(at(rows, scratch.ROW_FIRST_STEP, row + 1)) - first_step
+    tile_query = tl.load(at(rows, scratch.ROW_FIRST_QUERY, tile_start))
+    first = tl.load(at(rows, scratch.ROW_FIRST_QUERY, row)) - tile_query
+
+    later = tl.minimum(row + 1 + tl.arange(0, TILE_ROWS), tile_stop)
+    link_start = read(rows, scratch.ROW_LINK_START, later, later < tile_stop)[None, :]
+    link_stop = read(rows, scratch.ROW_LINK_STOP, later, later < tile_stop)[None, :]
+    later_first = tl.load(at(rows, scratch.ROW_FIRST_QUERY, later))[None, :] - tile_query
+    span = tl.arange(0, C.step_tokens // C.span_tokens)[None, :]
+
+    for base in range(tl.program_id(1) * STEPS_AT_ONCE, steps, tl.num_programs(1) * STEPS_AT_ONCE):
+        index = base + tl.arange(0, STEPS_AT_ONCE)
+        real = index < steps
+        step = start // C.step_tokens + index
+        step += tl.where(step >= gap_start, gap, 0)
+        follows = (link_start <= step[:, None]) & (step[:, None] < link_stop)  # [steps, later rows]
+        last = tl.minimum(tl.min(tl.where(follows, 255, later_first), 1), 255)
+        position = step * C.step_tokens
+        tokens = tl.minimum(length - position, C.step_tokens)
+        mask = first | last << 8 | tokens << 16 | tl.maximum(start - position, 0) << 24
+
+        token = tl.minimum(tl.maximum(position[:, None] + span * C.span_tokens, start), length - 1)
+        ids = tl.load(blocks + token // C.block_size, mask=real[:, None])
+        entry = plan_ptr + steps_at + (first_step + index) * C.step_width
+        tl.store(entry + fields.STEP_MASK, mask, mask=real)
+        tl.store(entry + fields.STEP_POSITION, position, mask=real)
+        tl.store(entry[:, None] + fields.STEP_BLOCKS + span, ids, mask=real[:, None])
+
+
+@planning_kernel
+def write_items(
+    bands_ptr: tl.tensor,
+    deals_ptr: tl.tensor,
+    times_ptr: tl.tensor,
+    plan_ptr: tl.tensor,
+    band_stride: tl.int32,
+    candidates: tl.int32,
+    merges: tl.int32,
+    queries_at: tl.int32,
+    merges_at: tl.int32,
+    sources_at: tl.int32,
+    steps_at: tl.int32,
+    C: tl.constexpr,
+) -> None:
+    """One program writes the chain of one place, of which only the two ends can be split pieces.
+
+    Split pieces are numbered in order. Query q of piece n is listed at sources[q, n].
+    """
+    place, bands = tl.program_id(0), (bands_ptr, band_stride)
+    each = tl.arange(0, C.padded_places)
+    best = tl.argmin(tl.load(times_ptr + each, mask=each < candidates, other=float("inf")), 0)
+    deal = (deals_ptr + best * scratch.DEAL_FIELDS * C.padded_places, C.padded_places)
+    first = tl.load(at(deal, scratch.DEAL_BAND, place))
+    first_offset = tl.load(at(deal, scratch.DEAL_OFFSET, place))
+    last_offset = tl.load(at(deal, scratch.DEAL_OFFSET, place + 1))
+    last = tl.load(at(deal, scratch.DEAL_BAND, place + 1)) - tl.where(last_offset > 0, 0, 1)
+
+    # Which boundaries cut a band, and which of those are its first cut.
+    cut_band = tl.load(at(deal, scratch.DEAL_BAND, each))
+    cut = tl.load(at(deal, scratch.DEAL_OFFSET, each)) > 0
+    recut = read(deal, scratch.DEAL_OFFSET, each - 1, cut) > 0
+    opens = cut & ~(recut & (read(deal, scratch.DEAL_BAND, each - 1, cut) == cut_band))
+    pieces = cut.to(tl.int32) + opens.to(tl.int32)
+    merged = read(bands, scratch.BAND_QUERIES, cut_band, opens).to(tl.int32)
+
+    walk = (first, first_offset, last, last_offset)
+    _write_chain(plan_ptr, bands, place, walk, C)
+    tl.debug_barrier()
+    tables = (plan_ptr, plan_ptr + sources_at, plan_ptr + steps_at)
+    if first_offset > 0:
+        number = tl.sum(tl.where(each <= place, pieces, 0)) - 1
+        _split_item(tables, place, number, C)
+    if (last_offset > 0) & ((first_offset == 0) | (last > first)):
+        number = tl.sum(tl.where(each <= place + 1, pieces, 0)) - 2
+        _split_item(tables, tl.where(last > first, C.places + last, place), number, C)
+        query = tl.arange(0, TILE_ROWS)
+        real = query < tl.load(at(bands, scratch.BAND_QUERIES, last))
+        listed = tl.load(at(bands, scratch.BAND_QUERY, last)) + query
+        token = tl.load(plan_ptr + queries_at + listed * fields.QUERY_WIDTH, mask=real)
+        merge = tl.sum(tl.where(each <= place, merged, 0)) + query
+        entry = plan_ptr + merges_at + merge * fields.MERGE_WIDTH
+        parts = tl.sum(tl.where(cut_band == last, pieces, 0))
+        tl.store(entry + fields.MERGE_TOKEN, token, mask=real)
+        tl.store(entry + fields.MERGE_FIRST, query * 2 * C.places + number, mask=real)
+        tl.store(entry + fields.MERGE_COUNT, parts, mask=real)
+
+    for base in range(tl.sum(merged) + place * CHUNK, merges, C.places * CHUNK):
+        unused = base + tl.arange(0, CHUNK)
+        tokens = plan_ptr + merges_at + unused * fields.MERGE_WIDTH + fields.MERGE_TOKEN
+        tl.store(tokens, -1, mask=unused < merges)
+
+
+@triton.jit
+def _write_chain(
+    plan_ptr: tl.tensor, bands: tl.tuple, place: tl.tensor, walk: tl.tuple, C: tl.constexpr
+) -> None:
+    """A place's items, as if none were split. A place with no band gets an item with no query."""
+    first, first_offset, last, last_offset = walk
+    for base in range(first, tl.maximum(first, last) + 1, TILE_ROWS):
+        band = base + tl.arange(0, TILE_ROWS)
+        real = band <= last
+        size = read(bands, scratch.BAND_STEPS, band, real)
+        begin = tl.where(band == first, first_offset, 0)
+        steps = tl.where((band == last) & (last_offset > 0), last_offset, size) - begin
+        first_step = read(bands, scratch.BAND_FIRST_STEP, band, real) + begin
+        backwards = 2 * steps > size * (2 if C.deterministic else 2 - place % 2)  # see `schedule`
+        first_step += tl.where(backwards, steps - 1, 0)
+
+        index = tl.where(band == first, place, C.places + band)
+        item, kept = (
+            plan_ptr + fields.HEADER_WIDTH + index * fields.ITEM_WIDTH,
+            real | (band == first),
+        )
+        tl.store(item + fields.ITEM_FIRST_STEP, first_step, mask=kept)
+        tl.store(item + fields.ITEM_STEPS, steps, mask=kept)
+        tl.store(item + fields.ITEM_DIRECTION, tl.where(backwards, -1, 1), mask=kept)
+        tl.store(item + fields.ITEM_QUERY, read(bands, scratch.BAND_QUERY, band, real), mask=kept)
+        tl.store(item + fields.ITEM_START, 0, mask=kept)
+        tl.store(item + fields.ITEM_STOP, read(bands, scratch.BAND_QUERIES, band, real), mask=kept)
+        tl.store(item + fields.ITEM_SLOT, -1, mask=kept)
+        tl.store(item + fields.ITEM_NEXT, tl.where(band < last, C.places + band + 1, -1), mask=kept)
+
+
+@triton.jit
+def _split_item(tables: tl.tuple, index: tl.tensor, number: tl.tensor, C: tl.constexpr) -> None:
+    """Narrow an item to the queries that see its steps, and give those slots."""
+    plan_ptr, sources_ptr, steps_ptr = tables
+    item = plan_ptr + fields.HEADER_WIDTH + index * fields.ITEM_WIDTH
+    first_step, steps = tl.load(item + fields.ITEM_FIRST_STEP), tl.load(item + fields.ITEM_STEPS)
+    direction, size = tl.load(item + fields.ITEM_DIRECTION), tl.load(item + fields.ITEM_STOP)
+    start, stop = 255, 0
+    for base in range(0, steps, CHUNK):
+        step = first_step + direction * tl.minimum(base + tl.arange(0, CHUNK), steps - 1)
+        mask = tl.load(steps_ptr + step * C.step_width + fields.STEP_MASK)
+        start = tl.minimum(start, tl.min(mask & 255))
+        stop = tl.maximum(stop, tl.minimum(tl.max(mask >> 8 & 255), size))
+    tl.store(item + fields.ITEM_START, start)
+    tl.store(item + fields.ITEM_STOP, stop)
+    tl.store(item + fields.ITEM_SLOT, number * C.room)
+    query = tl.arange(0, TILE_ROWS)
+    slot = tl.where((query >= start) & (query < stop), number * C.room + query - start, -1)
+    tl.store(sources_ptr + query * 2 * C.places + number, slot, mask=query < size)

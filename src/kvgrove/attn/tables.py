@@ -1,0 +1,104 @@
+"""The format of a plan: int32 tables in one buffer, which planners write and backends follow."""
+
+import math
+from typing import NamedTuple
+
+from kvgrove.attn.native import Ints
+
+# The header comes first.
+HEADER_STATS = 0  # three int64: tokens attended, distinct and loaded
+HEADER_TOKENS = 6  # the batch's queries
+HEADER_FAULTS = 7  # rows whose lengths did not fit, which only planning on the GPU lets pass
+HEADER_WIDTH = 8
+
+# An item is a piece of a band. One program runs it for each KV head.
+ITEM_FIRST_STEP = 0
+ITEM_STEPS = 1
+ITEM_DIRECTION = 2  # 1 or -1, from one step to the next
+ITEM_QUERY = 3  # the sorted query that the band starts with
+ITEM_START = 4  # the queries that see these steps, counted from that one
+ITEM_STOP = 5
+ITEM_SLOT = 6  # where their partial results start, or -1 if the results are final
+ITEM_NEXT = 7  # the item that the same program runs next, or -1
+ITEM_WIDTH = 8
+
+# The queries are in the order of the sorted rows.
+QUERY_TOKEN = 0  # the caller's index
+QUERY_START = 1  # the positions of the keys that it sees
+QUERY_STOP = 2
+QUERY_WIDTH = 3
+
+# A merge combines the slots listed at sources[first : first + count]. A source of -1 is no slot.
+MERGE_TOKEN = 0  # the caller's index, or -1 if the entry is unused
+MERGE_FIRST = 1
+MERGE_COUNT = 2
+MERGE_WIDTH = 3
+
+# A step has these two fields, then the block id of each span of its tokens.
+STEP_MASK = 0  # four bytes: the queries first:last see it, and its tokens skip:tokens are loaded
+STEP_POSITION = 1  # of its first token
+STEP_BLOCKS = 2
+MAX_BAND_QUERIES = 255
+
+
+class Layout(NamedTuple):
+    """Where a plan's tables lie, and what a launch must know of them."""
+
+    queries_at: int
+    merges_at: int
+    sources_at: int
+    steps_at: int
+    words: int
+    places: int  # the first so many items each start a program
+    merges: int  # the entries that a launch looks at
+    slots: int
+    merge_depth: int  # the most slots in one merge, or -1 if that can change under a graph
+    least_tokens: int  # that q may have
+    most_tokens: int
+    max_block: int  # the largest block id in use; -1 if there is none, or only the GPU knows
+
+
+class Tables(NamedTuple):
+    """Views of a buffer on the host."""
+
+    header: Ints
+    items: Ints
+    queries: Ints
+    merges: Ints
+    sources: Ints
+    steps: Ints
+
+
+def place_tables(items: int, tokens: int, merges: int, sources: int, steps: int) -> list[int]:
+    """The first five fields of a `Layout`, from the tables' entries, and the words of the steps."""
+    queries_at = HEADER_WIDTH + items * ITEM_WIDTH
+    merges_at = queries_at + tokens * QUERY_WIDTH
+    sources_at = merges_at + merges * MERGE_WIDTH
+    steps_at = -(-(sources_at + sources) // 2) * 2
+    return [queries_at, merges_at, sources_at, steps_at, steps_at + steps]
+
+
+def view_tables(host: Ints, offsets: list[int] | Layout, width: int) -> Tables:
+    queries_at, merges_at, sources_at, steps_at = offsets[:4]
+    return Tables(
+        host[:HEADER_WIDTH],
+        host[HEADER_WIDTH:queries_at].reshape(-1, ITEM_WIDTH),
+        host[queries_at:merges_at].reshape(-1, QUERY_WIDTH),
+        host[merges_at:sources_at].reshape(-1, MERGE_WIDTH),
+        host[sources_at:steps_at],
+        host[steps_at:].reshape(-1, width),
+    )
+
+
+def span_tokens(step_tokens: int, block_size: int) -> int:
+    """The size of a step's equal spans: the largest with which none crosses the end of a block."""
+    return math.gcd(step_tokens, block_size)
+
+
+def step_width(step_tokens: int, block_size: int) -> int:
+    return STEP_BLOCKS + step_tokens // span_tokens(step_tokens, block_size)
+
+
+def unpack_masks(masks: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """Each step's `first`, `last`, `tokens` and `skip`."""
+    return masks & 255, masks >> 8 & 255, masks >> 16 & 255, masks >> 24

@@ -1,0 +1,89 @@
+"""`warmup`: compile all that a model's attention can need, before the first batch."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgrove.attn.arguments import check_geometry, check_rules
+from kvgrove.attn.device_batches import check_device_batch, plans_on_device
+from kvgrove.attn.host_planning import sort_batch
+from kvgrove.attn.limits import MAX_ROPE_DIM
+from kvgrove.attn.ops import attention, merge_states, mla_attention
+from kvgrove.attn.planner import blank_plan, gpu_for, plan_on_device, plan_on_host
+from kvgrove.attn.plans import Capacity, Plan, Recipe
+from kvgrove.attn.shapes import MERGE_SHAPES, Geometry, Rules, tile_shapes, twin_shape
+from kvgrove.runtime.backend import resolve_device
+from kvgrove.runtime.checks import FLOAT_DTYPES
+
+
+def warmup(
+    *,
+    num_q_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    block_size: int,
+    dtype: torch.dtype = torch.float16,
+    caches: tuple[Tensor, Tensor] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    window: int | None = None,
+    causal: bool = True,
+    deterministic: bool = False,
+    share: bool = True,
+    device: torch.device | str | int | None = None,
+) -> None:
+    """Compile the planners and kernels for one kind of layer, so that no batch has to.
+
+    Args:
+        dtype: of the queries.
+        caches: one layer's (K, V), or MLA's (ckv, kpe), as they will be passed. Kernels depend on
+            their dtype, widths and strides; nothing is written to them. By default they are
+            dense and of `dtype`, and a head wider than 256 is MLA's, with a rotary part of 64.
+
+    The rest is as for `plan` and `attention`. Call it again for layers that differ in any of it.
+    """
+    geometry = check_geometry(num_q_heads, num_kv_heads, head_dim, block_size)
+    rules = check_rules(window, causal, deterministic, share)
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be float16, bfloat16 or float32, got {dtype}")
+    if caches is not None and not (len(caches) == 2 and all(map(torch.is_tensor, caches))):
+        raise TypeError("caches must be a pair of tensors")
+    target = resolve_device(caches[0].device if caches is not None and device is None else device)
+    zeros = partial(torch.zeros, dtype=dtype, device=target)
+    if caches is None and geometry.latent:
+        both = zeros(1, block_size, head_dim)
+        caches = both[..., :-MAX_ROPE_DIM], both[..., -MAX_ROPE_DIM:]
+    elif caches is None:
+        caches = (zeros(1, block_size, num_kv_heads, head_dim),) * 2
+
+    attend: Callable[..., tuple[Tensor, Tensor]]
+    if caches[0].ndim == 3:
+        q_nope, q_pe = (zeros(1, num_q_heads, cache.shape[-1]) for cache in caches)
+        attend = partial(mla_attention, q_nope, q_pe, *caches)
+    else:
+        attend = partial(attention, zeros(1, num_q_heads, head_dim), *caches)
+
+    for plan in _plans_of_every_kind(geometry, rules, target):
+        result = attend(plan, 1.0, softcap=softcap, sinks=sinks, return_lse=True)
+    merge_states(*result, *result)
+
+
+def _plans_of_every_kind(geometry: Geometry, rules: Rules, device: torch.device) -> Iterator[Plan]:
+    """Plans for one row of one token that between them use every loop and binary."""
+    gpu = gpu_for(device)
+    shapes = tile_shapes(geometry.padded_dim, gpu) if gpu else (twin_shape(rules),)
+    for shape in shapes[: 1 if rules.deterministic else None]:
+        recipe, size = Recipe(geometry, rules, shape), Capacity(1, 1, 1)
+        plan = blank_plan(recipe, size, gpu, (device,))
+        table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+        if gpu and plans_on_device(table, device):
+            given = check_device_batch(table, [1], None, geometry.block_size, rules.causal)
+            plan_on_device(plan, given, size, gpu)
+        for kind in (np.int32, np.int64):  # Numba compiles for each
+            plan_on_host(plan, sort_batch(np.zeros((1, 1), kind), [1], [1], geometry, rules), gpu)
+        for depth in MERGE_SHAPES:
+            plan._describe(plan._layout._replace(merge_depth=depth), plan.stats)
+            yield plan

@@ -1,0 +1,117 @@
+"""What an attention benchmark runs on a batch: the model's shape, its features, and random data."""
+
+import math
+import os
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import kvgrove as kg
+from kvgrove.attn.limits import MAX_ROPE_DIM
+from kvgrove.attn.shapes import Geometry
+from kvgrove.bench.batches import Batch
+from kvgrove.bench.reference import exact_attention
+from kvgrove.bench.timing import cold_copies
+
+FP8 = torch.float8_e4m3fn
+Caches = tuple[Tensor, Tensor]  # K and V, or MLA's latent and rotary parts
+
+
+@dataclass(frozen=True)
+class Workload:
+    geometry: Geometry  # MLA's, if its head is too wide to be anything else
+    dtype: torch.dtype
+    device: torch.device
+    queries: int = 1  # for each row that has so many tokens
+    fp8: bool = False
+    deterministic: bool = False
+    device_plan: bool = False
+
+    @property
+    def scale(self) -> float:
+        return float(self.geometry.head_dim**-0.5)
+
+    def query_lens(self, batch: Batch) -> NDArray[np.int32]:
+        return batch.lengths.clip(1, self.queries)
+
+    def planning(self, batch: Batch) -> partial[kg.Plan]:
+        """The call that plans `batch`, whose indices already lie where they should."""
+        put = partial(torch.tensor, device=self.device if self.device_plan else "cpu")
+        return partial(
+            kg.plan,
+            put(batch.table),
+            put(batch.lengths),
+            query_lens=put(self.query_lens(batch)) if self.queries > 1 else None,
+            num_q_heads=self.geometry.q_heads,
+            num_kv_heads=self.geometry.kv_heads,
+            head_dim=self.geometry.head_dim,
+            block_size=self.geometry.block_size,
+            deterministic=self.deterministic,
+            device=self.device,
+        )
+
+    def attend(self, plan: kg.Plan, q: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        if self.geometry.latent:
+            return kg.mla_attention(*split_latent(q), first, second, plan, self.scale)
+        return kg.attention(q, first, second, plan)
+
+    def exact(self, batch: Batch, q: Tensor, caches: Caches) -> Tensor:
+        k, v = (cache.to(self.dtype) for cache in caches)
+        if self.geometry.latent:
+            k, v = torch.cat([k, v], 2).unsqueeze(2), k.unsqueeze(2)
+        rows = (batch.table, batch.lengths)
+        return exact_attention(q, k, v, *rows, query_lens=self.query_lens(batch))[0]
+
+    def work(self, batch: Batch, distinct: int) -> tuple[int, int]:
+        """The bytes of cache that any method must read, and the arithmetic that it must do."""
+        lengths, queries = batch.lengths.astype(np.int64), self.query_lens(batch).astype(np.int64)
+        pairs = int((queries * lengths - queries * (queries - 1) // 2).sum())
+        return work(pairs, distinct, self.geometry, FP8 if self.fp8 else self.dtype)
+
+    def random_data(self, batch: Batch, seed: int) -> tuple[Tensor, list[Caches]]:
+        """Queries, and enough caches that a call finds its own cold, as a layer does."""
+        q_heads, kv_heads, head_dim, block_size = self.geometry
+        blocks = (batch.num_blocks, block_size)
+        shape = (*blocks, head_dim) if self.geometry.latent else (2, *blocks, kv_heads, head_dim)
+        q_shape = (int(self.query_lens(batch).sum(dtype=np.int64)), q_heads, head_dim)
+        needed = (math.prod(shape) + math.prod(q_shape)) * self.dtype.itemsize
+        if needed > (memory := _memory_bytes(self.device)) // 2:
+            raise ValueError(
+                f"{batch.name} needs a cache of {needed / 2**30:,.1f} GiB, which is more than "
+                f"half of the {memory / 2**30:,.1f} GiB on {self.device}; take a smaller batch"
+            )
+        generator = torch.Generator(self.device).manual_seed(seed)
+        draw: Any = partial(torch.randn, dtype=self.dtype, device=self.device, generator=generator)
+        stored = FP8 if self.fp8 else self.dtype
+        copies = cold_copies(self.device, math.prod(shape) * stored.itemsize)
+        caches = [draw(shape).to(stored) for _ in range(copies)]
+        return draw(q_shape), [
+            split_latent(cache) if self.geometry.latent else (cache[0], cache[1])
+            for cache in caches
+        ]
+
+
+def split_latent(joined: Tensor) -> Caches:
+    return joined[..., :-MAX_ROPE_DIM], joined[..., -MAX_ROPE_DIM:]
+
+
+def work(pairs: int, distinct: int, geometry: Geometry, stored: torch.dtype) -> tuple[int, int]:
+    """Bytes and arithmetic, for so many pairs of a query and a key, and so many distinct keys."""
+    v_dim = geometry.head_dim - (MAX_ROPE_DIM if geometry.latent else 0)
+    return (
+        distinct * geometry.token_bytes * stored.itemsize // 2,
+        2 * pairs * geometry.q_heads * (geometry.head_dim + v_dim),
+    )
+
+
+def _memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    if not hasattr(os, "sysconf"):
+        return 2**63
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
