@@ -66,8 +66,7 @@ def test_the_forest_is_the_sorted_rows_and_their_common_prefixes(batch):
 def test_no_other_cuts_walk_fewer_steps(shared, max_rows):
     shared = np.array([0, *shared])
     rows = len(shared)
-    links = np.stack([0 * shared, shared], 1)
-    first_rows = cut_tiles(links, np.arange(rows + 1), max_rows, True)
+    first_rows = cut_tiles(shared, np.arange(rows + 1), max_rows, True)
     assert np.diff(first_rows).max() <= max_rows
     assert shared[first_rows[:-1]].sum() == min(
         shared[list(cuts)].sum()

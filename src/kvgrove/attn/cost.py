@@ -12,7 +12,7 @@ from kvgrove.attn.shapes import NARROW_LANES, Geometry, Gpu, TileShape
 BLEND = 3.6  # the norm that adds reading to computing: 1 is their sum, infinity the larger
 MERGE_US = 0.9
 MERGE_US_PER_LINK = 0.035  # in one query's chain of slots
-SHORT_READ_US = 25  # over a longer read, narrow tiles gain nothing and are less even
+SHORT_READ_US = 25  # over a longer read, how soon a tile starts does not matter
 
 _BYTES_PER_US = 22_400  # from memory to one multiprocessor, while all of them are reading
 _SMALL_STEP = 0.72  # the time of a step with half the usual 8,192 elements of K
@@ -31,6 +31,8 @@ class Pace(NamedTuple):
     overhead: int  # of an item, in steps
     token_us: float  # to read one from memory
     slot_us: float
+    room: int  # the most queries in a band
+    places: tuple[int, ...]  # with 1, 2, ... `resident` programs on each multiprocessor
 
     def predict(self, busiest: int, items: int, distinct: int, slots: float, depth: int) -> float:
         crowd = min(max(items * self.crowd_per_item, 1), self.resident)
@@ -60,4 +62,6 @@ def pace(shape: TileShape, geometry: Geometry, gpu: Gpu) -> Pace:
         overhead=max(_ITEM_ELEMENTS // elements, 1),
         token_us=geometry.token_bytes / (_BYTES_PER_US * gpu.multiprocessors),
         slot_us=4 * geometry.q_heads * geometry.head_dim / _MERGE_BYTES_PER_US,
+        room=shape.room(geometry),
+        places=tuple(shape.places(geometry, gpu, 1 + more) for more in range(shape.resident)),
     )

@@ -44,13 +44,13 @@ class Constants(NamedTuple):
     overhead: int
     token_us: float
     slot_us: float
+    room: int
+    places: int
     block_size: int
     anchor_tokens: int
     step_tokens: int
     span_tokens: int
     step_width: int
-    room: int
-    places: int
     padded_places: int
     numbering: tuple[int, ...]  # of the fields, which Triton's cache would not see change
 
@@ -95,14 +95,13 @@ def _configure(recipe: Recipe, gpu: Gpu) -> Constants:
     places = shape.places(geometry, gpu)
     return Constants(
         *rules,
-        *pace(shape, geometry, gpu),
+        *pace(shape, geometry, gpu)[:-1],
+        places=places,
         block_size=geometry.block_size,
         anchor_tokens=rules.anchor_tokens(geometry.block_size),
         step_tokens=shape.step_tokens,
         span_tokens=span_tokens(shape.step_tokens, geometry.block_size),
         step_width=recipe.step_width,
-        room=shape.room(geometry),
-        places=places,
         padded_places=padded(max(places + 1, deal.CANDIDATES)),
         numbering=tuple(
             each.value

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvgrove.attn.limits import MAX_BLOCK_ID
-from kvgrove.attn.native import Ints, native
+from kvgrove.attn.native import Ints, native, native_leaf
 from kvgrove.attn.shapes import NO_WINDOW, Rules
 
 
@@ -132,14 +132,15 @@ def _sort_rows(table: Ints, anchors: Ints, lengths: Ints, block_size: int) -> tu
     return rows, shared
 
 
-@native
+@native_leaf
 def _compare(
     table: Ints, lengths: Ints, a: int, b: int, known: int, block_size: int
 ) -> tuple[int, bool]:
     """The tokens that two rows share, `known` at least, and whether `a` sorts first."""
     shorter = min(lengths[a], lengths[b])
     # Unsigned indices spare Numba its test for negative ones, which would block vector code.
-    column, end = np.uint32(known) // np.uint32(block_size), np.uint32(-(-shorter // block_size))
+    size = np.uint32(block_size)
+    column, end = np.uint32(known) // size, np.uint32(shorter + block_size - 1) // size
     while column + np.uint32(16) <= end:
         differences = 0
         for lane in range(16):
@@ -164,7 +165,7 @@ def _compare_windows(table: Ints, rows: Ints, starts: Ints, lengths: Ints, block
     return shared
 
 
-@native
+@native_leaf
 def _survey(
     table: Ints, rows: Ints, starts: Ints, lengths: Ints, shared: Ints, block_size: int
 ) -> tuple[int, int, int, int]:

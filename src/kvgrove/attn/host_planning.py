@@ -1,6 +1,5 @@
 """Planning on the host: sort the rows, divide the work, and write the tables out for one upload."""
 
-import numpy as np
 import torch
 
 from kvgrove.attn.arguments import Indices, check_batch, check_queries
@@ -11,7 +10,6 @@ from kvgrove.attn.plans import PlanStats, check_plan_size
 from kvgrove.attn.schedule import chain_items, write_items, write_merges
 from kvgrove.attn.shapes import H100, Geometry, Rules
 from kvgrove.attn.tables import (
-    HEADER_STATS,
     HEADER_TOKENS,
     Layout,
     place_tables,
@@ -54,12 +52,11 @@ def write_plan(
     staging = torch.empty(offsets[-1], dtype=torch.int32, device="cpu", pin_memory=pinned)
     tables = view_tables(staging.numpy(), offsets, width)
     batch.write_steps(tables.steps, tiling)
+    loaded = count_loaded(tables.steps, tiling.bands)
     tables.queries[:tokens] = queries.table
     items = tables.items[: len(pieces)]
     slots = write_items(items, pieces, tiling.bands, tables.steps, rules.deterministic)
     merges, depth = write_merges(tables.merges, tables.sources, items, queries.table)
-    counts = forest.attended, forest.distinct, count_loaded(tables.steps, tiling.bands)
-    tables.header.view(np.int64)[HEADER_STATS : HEADER_STATS + 3] = counts
     tables.header[HEADER_TOKENS] = tokens
 
     if fixed is None:
@@ -69,4 +66,4 @@ def write_plan(
         overhead = pace(tiling.shape, geometry, H100).overhead
         chain_items(tables.items, len(pieces), fixed.places, overhead)
         layout = fixed._replace(least_tokens=tokens, max_block=forest.max_block)
-    return staging, layout, PlanStats(*counts)
+    return staging, layout, PlanStats(forest.attended, forest.distinct, loaded)

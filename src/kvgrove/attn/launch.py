@@ -104,8 +104,8 @@ def attend(call: Call, plan: Plan) -> None:
     _merge_slots(
         device,
         (min(layout.merges, tokens), -(-constants.q_heads // heads), 1),
-        (partial, out, lse, sinks, buffer),
-        (layout.merges_at, layout.sources_at, tokens, lse_stride),
+        (partial, out, lse, sinks, v_scales, buffer),
+        (layout.merges_at, layout.sources_at, tokens, lse_stride, v_scale.stride, v_scale.number),
         (out.stride(), constants, heads, unroll),
         launch_pdl=constants.overlap,
         enable_fp_fusion=False,
@@ -161,7 +161,7 @@ def _configure(
         span_tokens=span_tokens(shape.step_tokens, geometry.block_size),
         step_width=recipe.step_width,
         stages=shape.stages,
-        slot_width=-(-geometry.q_heads * (v[0] + 1) // 32) * 32,
+        slot_width=-(-geometry.q_heads * (v[0] + 2) // 32) * 32,
         overlap=gpu.capability >= 90 and not interpreting(),
     )
     registers = _REGISTERS // (shape.resident * shape.warps * 32) // 8 * 8

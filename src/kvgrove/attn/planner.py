@@ -4,7 +4,7 @@ import torch
 
 from kvgrove.attn.arguments import Indices, check_geometry, check_rules
 from kvgrove.attn.device_batches import DeviceBatch, check_device_batch, plans_on_device
-from kvgrove.attn.divisions import SortedBatch, divide_for_gpu, divide_for_twin, suits_narrow
+from kvgrove.attn.divisions import SortedBatch, divide_for_gpu, divide_for_twin
 from kvgrove.attn.host_planning import sort_batch, write_plan
 from kvgrove.attn.limits import MAX_QUERY_TOKENS, MAX_ROW_TOKENS, MAX_ROWS
 from kvgrove.attn.plans import Capacity, Plan, Recipe, fixed_layout
@@ -58,7 +58,7 @@ def plan(
         given = check_device_batch(
             block_table, seq_lens, query_lens, geometry.block_size, rules.causal
         )
-        recipe = _fixed_recipe(geometry, rules, given.size, gpu)
+        recipe = _fixed_recipe(geometry, rules, gpu)
         return plan_on_device(blank_plan(recipe, given.size, gpu, devices), given, given.size, gpu)
 
     batch = sort_batch(block_table, seq_lens, query_lens, geometry, rules)
@@ -106,7 +106,7 @@ class Planner:
         )
         target = resolve_device(device)
         self._gpu = gpu_for(target)
-        recipe = _fixed_recipe(geometry, rules, self._capacity, self._gpu)
+        recipe = _fixed_recipe(geometry, rules, self._gpu)
         with torch.inference_mode(False):  # so that it can be rewritten in either mode
             self._plan = blank_plan(recipe, self._capacity, self._gpu, (target,))
 
@@ -175,11 +175,7 @@ def gpu_for(device: torch.device) -> Gpu | None:
     return describe_gpu(device) if device.type == "cuda" or uses_triton(device) else None
 
 
-def _fixed_recipe(geometry: Geometry, rules: Rules, capacity: Capacity, gpu: Gpu | None) -> Recipe:
-    """Chooses the tile shape before any batch is known: narrow only if all of them are small."""
-    if gpu is None:
-        return Recipe(geometry, rules, twin_shape(rules))
-    wide, narrow = tile_shapes(geometry.padded_dim, gpu)
-    tokens = capacity.query_tokens * min(capacity.row_tokens, rules.window)
-    small = suits_narrow(geometry, gpu, tokens) and not (rules.deterministic or geometry.latent)
-    return Recipe(geometry, rules, narrow if small else wide)
+def _fixed_recipe(geometry: Geometry, rules: Rules, gpu: Gpu | None) -> Recipe:
+    """Before any batch is known, the wide shape is the safe one."""
+    shape = tile_shapes(geometry.padded_dim, gpu)[0] if gpu else twin_shape(rules)
+    return Recipe(geometry, rules, shape)

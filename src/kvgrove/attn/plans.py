@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from kvgrove.attn.cost import pace
 from kvgrove.attn.divisions import slot_budget
 from kvgrove.attn.limits import MAX_PLAN_WORDS
 from kvgrove.attn.shapes import Geometry, Gpu, Rules, TileShape
@@ -117,7 +118,7 @@ def fixed_layout(recipe: Recipe, capacity: Capacity, gpu: Gpu | None) -> Layout:
     geometry, rules, shape = recipe
     rows, row_tokens, tokens = capacity
     places = shape.places(geometry, gpu) if gpu else 1
-    slots = slot_budget(shape, geometry, rules, gpu) if gpu else 0
+    slots = slot_budget(pace(shape, geometry, gpu), rules) if gpu else 0
     merges = min(tokens, slots if rules.deterministic else slots // 2)
     steps = min(
         rows * -(-row_tokens // shape.step_tokens),

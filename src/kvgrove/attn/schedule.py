@@ -4,7 +4,7 @@ import heapq
 
 import numpy as np
 
-from kvgrove.attn.native import Ints, native
+from kvgrove.attn.native import Ints, native, native_leaf
 from kvgrove.attn.tables import (
     ITEM_DIRECTION,
     ITEM_FIRST_STEP,
@@ -56,7 +56,7 @@ def deal_bands(bands: Ints, places: int, share: int, overhead: int) -> tuple[Int
     return table, max(loads), cuts.sum(), cuts.max()
 
 
-@native
+@native_leaf
 def write_items(items: Ints, pieces: Ints, bands: Ints, steps: Ints, forwards: bool) -> int:
     """Fill `items` from `pieces`. Returns how many slots they need."""
     slots = 0
@@ -114,7 +114,7 @@ def write_merges(merges: Ints, sources: Ints, items: Ints, queries: Ints) -> tup
             cursors[query] = listed
             merged, listed, deepest = merged + 1, listed + count, max(deepest, count)
     merges[merged:, MERGE_TOKEN] = -1
-    for index in np.argsort(items[:, ITEM_FIRST_STEP]):
+    for index in np.argsort(items[: len(items) if listed else 0, ITEM_FIRST_STEP]):
         item = items[index]
         if item[ITEM_SLOT] >= 0:
             for offset in range(item[ITEM_STOP] - item[ITEM_START]):

@@ -10,7 +10,13 @@ import numpy as np
 
 from kvgrove.attn.native import Ints, native
 from kvgrove.attn.tables import STEP_MASK, STEP_POSITION
-from kvgrove.attn.tiles import BAND_FIRST_STEP, BAND_QUERIES, BAND_STEPS
+from kvgrove.attn.tiles import (
+    BAND_FIRST_STEP,
+    BAND_QUERIES,
+    BAND_STEPS,
+    WALK_LINK_START,
+    WALK_LINK_STOP,
+)
 
 SEGMENT_TOKENS = 256
 SEGMENT_BITS = 5  # a segment starts at a position with no more significant bits than these
@@ -25,11 +31,12 @@ def segment_start(position: int) -> int:
 
 
 @native
-def whole_segments(links: Ints, step_tokens: int) -> Ints:
+def whole_segments(walks: Ints, step_tokens: int) -> Ints:
     """Links cut back to the end of a segment, so that a query's segment is one run of steps."""
-    trimmed = links.copy()
-    for link in trimmed:
-        link[1] = max(segment_start(link[1] * step_tokens) // step_tokens, link[0])
+    trimmed = walks.copy()
+    for walk in trimmed:
+        stop = segment_start(walk[WALK_LINK_STOP] * step_tokens) // step_tokens
+        walk[WALK_LINK_STOP] = max(stop, walk[WALK_LINK_START])
     return trimmed
 
 

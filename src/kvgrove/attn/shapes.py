@@ -115,7 +115,7 @@ class TileShape(NamedTuple):
 NARROW_LANES = 16
 # For chains of up to so many slots: the floats that one program merges, and the slots that it
 # loads at once.
-MERGE_SHAPES = {8: (512, 4), 24: (256, 16), 2**30: (128, 32)}
+MERGE_SHAPES = {2: (2048, 2), 8: (512, 4), 24: (256, 16), 2**30: (128, 32)}
 
 
 def twin_shape(rules: Rules) -> TileShape:
@@ -132,7 +132,7 @@ def tile_shapes(padded_dim: int, gpu: Gpu) -> tuple[TileShape, TileShape]:
     roomy = gpu.shared_bytes >= 228 * 1024
     if padded_dim > MAX_HEAD_DIM:
         narrow = TileShape(NARROW_LANES, 32 if roomy else 16, stages=3, resident=2 if roomy else 1)
-        return TileShape(64, 32, stages=4, warps=8) if roomy else narrow, narrow
+        return TileShape(64, 32, stages=3, warps=8) if roomy else narrow, narrow
     step_tokens = min((8192 if roomy else 4096) // padded_dim, 64)
 
     def fit(lanes: int, most_resident: int) -> TileShape:

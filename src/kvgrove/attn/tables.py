@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvgrove.attn.native import Ints
 
 # The header comes first.
-HEADER_STATS = 0  # three int64: tokens attended, distinct and loaded
+HEADER_STATS = 0  # if planned on the GPU, three int64: tokens attended, distinct and loaded
 HEADER_TOKENS = 6  # the batch's queries
 HEADER_FAULTS = 7  # rows whose lengths did not fit, which only planning on the GPU lets pass
 HEADER_WIDTH = 8

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvgrove.attn.forest import Forest
-from kvgrove.attn.native import Ints, native
+from kvgrove.attn.native import Ints, native, native_leaf
 from kvgrove.attn.shapes import Rules, TileShape
 from kvgrove.attn.tables import (
     QUERY_START,
@@ -30,6 +30,12 @@ from kvgrove.attn.tables import (
     STEP_MASK,
     STEP_POSITION,
 )
+
+# A row's walk, in steps from position 0. It takes the link from the row before it.
+WALK_BEGIN = 0
+WALK_LINK_START = 1
+WALK_LINK_STOP = 2
+WALK_END = 3
 
 BAND_FIRST_STEP = 0
 BAND_STEPS = 1
@@ -47,7 +53,7 @@ class Queries(NamedTuple):
 
 class Tiling(NamedTuple):
     shape: TileShape
-    links: Ints  # [rows, 2]: the steps start:stop of each row that it shares with the one before
+    walks: Ints  # [rows, 4]
     first_rows: Ints  # [tiles + 1]
     bands: Ints  # [bands, BAND_WIDTH]
     steps: int  # that the tiles list
@@ -60,38 +66,36 @@ def list_queries(forest: Forest, query_lens: Ints, rules: Rules) -> Queries:
     )
 
 
-def tile(
-    forest: Forest, queries: Queries, links: Ints, shape: TileShape, room: int, pack: bool = True
-) -> Tiling:
+def tile(queries: Queries, walks: Ints, shape: TileShape, room: int, pack: bool = True) -> Tiling:
     """Tiles of at most `room` queries. `pack` puts rows together even if they share nothing."""
-    walks = (forest.starts, forest.lengths, links)
-    return Tiling(shape, links, *_tile(*walks, *queries, shape.step_tokens, room, pack))
+    return Tiling(shape, walks, *_tile(walks, *queries, shape.step_tokens, room, pack))
 
 
 @native
-def find_links(starts: Ints, shared: Ints, step_tokens: int, in_order: bool) -> Ints:
-    """The steps that each row takes from the row before it.
+def find_walks(starts: Ints, lengths: Ints, shared: Ints, step_tokens: int, in_order: bool) -> Ints:
+    """Each row's steps, and those of them that it takes from the row before it.
 
     If that row's window starts later, this one has steps of its own on both sides of the link, and
     meets them all after it. `in_order` leaves such links out.
     """
-    links = np.empty((len(starts), 2), np.int64)
+    walks, shift = np.empty((len(starts), 4), np.int64), int(np.log2(step_tokens))
     for row in range(len(starts)):
-        begin = start = starts[row] // step_tokens
-        stop = shared[row] // step_tokens
+        begin = start = starts[row] >> shift
+        stop = shared[row] >> shift
         if row and starts[row - 1] > starts[row]:
-            start = -(-starts[row - 1] // step_tokens)
+            start = -(-starts[row - 1] >> shift)
         if stop <= start or (in_order and start > begin):
             start = stop = begin
-        links[row, 0], links[row, 1] = start, stop
-    return links
+        walks[row, WALK_BEGIN], walks[row, WALK_END] = begin, -(-lengths[row] >> shift)
+        walks[row, WALK_LINK_START], walks[row, WALK_LINK_STOP] = start, stop
+    return walks
 
 
 @native
 def cut_tiles(links: Ints, firsts: Ints, room: int, pack: bool) -> Ints:
     """Cut the rows into tiles so that the fewest steps are walked. Returns where each starts.
 
-    A cut repeats just the steps of the link that it breaks.
+    A cut repeats just the steps of the link that it breaks: `links` is how many each row has.
     """
     count = len(links)
     cost = np.zeros(count + 1, np.int64)  # of the best cuts up to each row, one before it included
@@ -107,7 +111,7 @@ def cut_tiles(links: Ints, firsts: Ints, room: int, pack: bool) -> Ints:
             for other in range(cut - 2, reach - 1, -1):
                 if cost[other] < cost[best]:
                     best = other
-        repeated = links[cut, 1] - links[cut, 0] if cut < count else 0
+        repeated = links[cut] if cut < count else 0
         cost[cut], previous[cut] = cost[best] + repeated * count + (1 if pack else -1), best
 
     tiles, cut = 0, count
@@ -119,20 +123,21 @@ def cut_tiles(links: Ints, firsts: Ints, room: int, pack: bool) -> Ints:
     return first_rows
 
 
-@native
+@native_leaf
 def write_steps(
     steps: Ints,
     table: Ints,
     rows: Ints,
     starts: Ints,
     lengths: Ints,
-    links: Ints,
+    walks: Ints,
     firsts: Ints,
     first_rows: Ints,
     step_tokens: int,
     block_size: int,
 ) -> None:
     """Fill `steps` with the walk of every tile."""
+    link_starts, link_stops = walks[:, WALK_LINK_START], walks[:, WALK_LINK_STOP]
     spans = steps.shape[1] - STEP_BLOCKS
     span_size = step_tokens // spans
     step = 0
@@ -142,19 +147,22 @@ def write_steps(
             # The row walks what it does not take from the one before. Later rows see that too,
             # for as long as the links between them hold.
             start, length, blocks = starts[row], lengths[row], table[rows[row]]
-            first_column, last_column = start // block_size, (length - 1) // block_size
-            begin, end = start // step_tokens, -(-length // step_tokens)
-            gap_start, gap_stop = (links[row, 0], links[row, 1]) if row > first else (end, end)
+            first_column, last_column = _floor(start, block_size), _floor(length - 1, block_size)
+            begin, end = walks[row, WALK_BEGIN], walks[row, WALK_END]
+            gap_start, gap_stop = (link_starts[row], link_stops[row]) if row > first else (end, end)
             for low, high in ((begin, gap_start), (gap_stop, end)):
-                column, offset = divmod(low * step_tokens, block_size)
+                if low == high:
+                    continue
+                column = _floor(low * step_tokens, block_size)
+                offset = low * step_tokens - column * block_size
                 seen_by = change = 0
                 for at in range(low, high):
                     if at >= change:
                         stop, change = row + 1, high
-                        while stop < last and links[stop, 0] <= at < links[stop, 1]:
-                            stop, change = stop + 1, min(change, links[stop, 1])
-                        if stop < last and at < links[stop, 0]:
-                            change = min(change, links[stop, 0])
+                        while stop < last and link_starts[stop] <= at < link_stops[stop]:
+                            stop, change = stop + 1, min(change, link_stops[stop])
+                        if stop < last and at < link_starts[stop]:
+                            change = min(change, link_starts[stop])
                         seen_by = firsts[row] - firsts[first]
                         seen_by |= min(firsts[stop] - firsts[first], 255) << 8
                     position = at * step_tokens
@@ -170,17 +178,20 @@ def write_steps(
                     step += 1
 
 
-@native
+@native_leaf
 def count_loaded(steps: Ints, bands: Ints) -> int:
     """The tokens that the bands load."""
-    loaded = np.zeros(len(steps) + 1, np.int64)
-    for step in range(len(steps)):
-        mask = steps[step, STEP_MASK]
-        loaded[step + 1] = loaded[step] + (mask >> 16 & 255) - (mask >> 24)
-    total = 0
+    loaded = 0
     for band in bands:
-        total += loaded[band[BAND_FIRST_STEP] + band[BAND_STEPS]] - loaded[band[BAND_FIRST_STEP]]
-    return total
+        for mask in steps[band[BAND_FIRST_STEP] :][: band[BAND_STEPS], STEP_MASK]:
+            loaded += (mask >> 16 & 255) - (mask >> 24)
+    return loaded
+
+
+@native_leaf
+def _floor(tokens: int, size: int) -> int:
+    """Division of 32 unsigned bits, which is several times as fast as Python's kind."""
+    return int(np.int64(np.uint32(tokens) // np.uint32(size)))
 
 
 @native
@@ -202,33 +213,27 @@ def _list_queries(
 
 @native
 def _tile(
-    starts: Ints,
-    lengths: Ints,
-    links: Ints,
-    firsts: Ints,
-    queries: Ints,
-    step_tokens: int,
-    room: int,
-    pack: bool,
+    walks: Ints, firsts: Ints, queries: Ints, step_tokens: int, room: int, pack: bool
 ) -> tuple[Ints, Ints, int, int]:
+    links = walks[:, WALK_LINK_STOP] - walks[:, WALK_LINK_START]
     first_rows = cut_tiles(links, firsts, room, pack)
     bands = np.empty((len(first_rows) + len(queries) // room, BAND_WIDTH), np.int64)
     count = listed = 0
     for index in range(len(first_rows) - 1):
         first, last = first_rows[index], first_rows[index + 1]
-        steps = links[first, 1] - links[first, 0]
+        steps = links[first]
         for row in range(first, last):
-            steps += -(-lengths[row] // step_tokens) - starts[row] // step_tokens
-            steps -= links[row, 1] - links[row, 0]
-        for query in range(firsts[first], firsts[last], room):
+            steps += walks[row, WALK_END] - walks[row, WALK_BEGIN] - links[row]
+        query = firsts[first]
+        while query < firsts[last]:
             size = min(room, firsts[last] - query)
             if last - first > 1:
                 bands[count] = listed, steps, query, size
             else:
                 begin = queries[query, QUERY_START] // step_tokens
                 end = -(-queries[query + size - 1, QUERY_STOP] // step_tokens)
-                skipped = begin - starts[first] // step_tokens
+                skipped = begin - walks[first, WALK_BEGIN]
                 bands[count] = listed + skipped, end - begin, query, size
-            count += 1
+            count, query = count + 1, query + room
         listed += steps
     return first_rows, bands[:count], listed, bands[:count, BAND_STEPS].sum()

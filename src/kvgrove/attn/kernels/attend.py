@@ -8,7 +8,7 @@ second, rotary part.
 import triton
 import triton.language as tl
 
-from kvgrove.attn.kernels.common import await_inputs, dot, held_width, store_results, vectors
+from kvgrove.attn.kernels.common import await_inputs, dot, finish, held_width, load_scale, vectors
 from kvgrove.attn.kernels.fields import (
     HEADER_WIDTH,
     ITEM_DIRECTION,
@@ -27,8 +27,8 @@ from kvgrove.attn.kernels.fields import (
     SEGMENT_BITS,
     SEGMENT_TOKENS,
 )
-from kvgrove.attn.kernels.loads import load_cache, load_scale, read_step
-from kvgrove.attn.kernels.softmax import LOG2_E, LOWEST, absorb, conclude, empty_state, tanh
+from kvgrove.attn.kernels.loads import load_cache, read_step
+from kvgrove.attn.kernels.softmax import LOG2_E, LOWEST, absorb, empty_state, tanh
 from kvgrove.runtime.kernels import narrow
 
 _SCALE_STRIDES = ("k_scale_stride", "v_scale_stride")
@@ -46,7 +46,7 @@ def attend_items(
     k_pe_ptr: tl.tensor,  # [blocks, block_size, 1, pe_dim], or None
     out_ptr: tl.tensor,  # [tokens, q_heads, v_dim]
     lse_ptr: tl.tensor,  # [tokens, q_heads] float32
-    partial_ptr: tl.tensor,  # [slots, slot_width] float32: every head's output, then their LSEs
+    partial_ptr: tl.tensor,  # [slots, slot_width] float32: all heads' sums, then peaks, then totals
     sinks_ptr: tl.tensor,  # [q_heads], or None
     k_scales_ptr: tl.tensor,  # float32: see `load_scale`
     v_scales_ptr: tl.tensor,
@@ -69,9 +69,9 @@ def attend_items(
 ) -> None:
     queries = (q_ptr, q_strides, q_pe_ptr, q_pe_strides, tokens)
     caches = (k_ptr, v_ptr, k_pe_ptr, blocks)
-    fp8_scales = (k_scales_ptr, k_scale_stride, k_scale), (v_scales_ptr, v_scale_stride, v_scale)
-    inputs = (queries, caches, (scale, softcap, sinks_ptr), fp8_scales)
-    outputs = (out_ptr, out_strides, lse_ptr, lse_stride, tokens)
+    inputs = (queries, caches, (scale, softcap, (k_scales_ptr, k_scale_stride, k_scale)))
+    v_scales = (v_scales_ptr, v_scale_stride, v_scale)
+    outputs = (out_ptr, out_strides, lse_ptr, lse_stride, tokens, sinks_ptr, v_scales)
 
     index = tl.program_id(0) // C.programs_per_item
     while tl.condition(index >= 0, disable_licm=True):  # hoisted addresses would be spilled
@@ -83,15 +83,15 @@ def attend_items(
         if start == stop:  # a fixed launch has places that a small batch leaves idle
             await_inputs(C.overlap)
         else:
-            out, lse = _attend(inputs, work, start, stop, C, ALONE=False)
-            if tl.sum(tl.sum(out * 0.0, 1)) == 0:
-                _store(outputs, partial_ptr, work, out, lse, start, stop, C)
+            state = _attend(inputs, work, start, stop, C, ALONE=False)
+            if tl.sum(tl.sum(state[2], 1), 0) * 0.0 == 0:
+                _store(outputs, partial_ptr, work, state, start, stop, C)
             else:
                 # Queries share a matrix product, and 0 x NaN is NaN. So once anything is not
                 # finite, each is done again, alone with its keys. A healthy one gets the same bits.
                 for query in range(start, stop):
-                    out, lse = _attend(inputs, work, query, query + 1, C, ALONE=True)
-                    _store(outputs, partial_ptr, work, out, lse, query, query + 1, C)
+                    state = _attend(inputs, work, query, query + 1, C, ALONE=True)
+                    _store(outputs, partial_ptr, work, state, query, query + 1, C)
 
 
 @triton.jit
@@ -117,10 +117,10 @@ def _attend(
     C: tl.constexpr,
     ALONE: tl.constexpr,
 ) -> tl.tuple:
-    """The output [lanes, v_dim] and LSE [lanes] of queries start:stop, over the item's steps."""
+    """The softmax state of queries start:stop, over the item's steps."""
     q_ptr, q_strides, q_pe_ptr, q_pe_strides, tokens = inputs[0]
     k_ptr, v_ptr, k_pe_ptr, blocks = inputs[1]
-    scale, softcap, sinks_ptr = inputs[2]
+    scale, softcap, k_scale = inputs[2]
     item, band, steps_ptr = work
     query, head, used = _lanes(start, stop, C)
     source = tl.load(band + query * QUERY_WIDTH + QUERY_TOKEN, mask=used, other=0)
@@ -130,9 +130,6 @@ def _attend(
     steps = tl.load(item + ITEM_STEPS)
     advance = tl.load(item + ITEM_DIRECTION) * C.step_width
     next_mask, next_position, next_block = read_step(step, C)
-    # The positions of the steps that no window and no causal edge cuts through.
-    all_from = tl.max(key_start) if C.windowed else 0
-    all_until = tl.min(tl.where(used, key_stop, 2**30)) - C.step_tokens
     await_inputs(C.overlap)
 
     used &= source < tokens
@@ -142,11 +139,16 @@ def _attend(
         pe_at, pe_mask = vectors(q_pe_ptr, source, head, used, C.pe_dim, *q_pe_strides)
         q_pe = tl.load(pe_at, mask=pe_mask, other=0.0)
     kv_head = tl.program_id(0) % C.programs_per_item // C.programs_per_group
-    gain = 1.0
     if C.fp8 is not None:
-        scale, gain = scale * load_scale(inputs[3][0], kv_head), load_scale(inputs[3][1], kv_head)
+        scale *= load_scale(k_scale, kv_head)
     inner_scale = scale / softcap
     scale = (softcap if C.capped else scale) * LOG2_E
+
+    # The positions of the steps that no window and no causal edge cuts through.
+    all_from = tl.max(key_start, 0) if C.windowed else 0
+    all_until = tl.min(tl.where(used, key_stop, 2**30), 0) - C.step_tokens
+    # float16 holds FP8 exactly, and is quicker to reach than bfloat16.
+    V_DTYPE: tl.constexpr = tl.float16 if C.fp8 is not None and q.dtype == tl.bfloat16 else q.dtype
 
     peak, total, acc = empty_state(C.lanes, held_width(C.v_dim))
     folded = (peak, total, acc)  # the segments that have ended
@@ -166,7 +168,7 @@ def _attend(
         if v_ptr is None:
             v = k
         else:
-            v = load_cache(v_ptr, place, q.dtype, tl.constexpr(C.v_strides), C.v_dim, C)
+            v = load_cache(v_ptr, place, V_DTYPE, tl.constexpr(C.v_strides), C.v_dim, C)
         scores = dot(q, k.T, None)  # [lanes, step_tokens]
         if q_pe_ptr is not None:
             k_pe = load_cache(k_pe_ptr, place, q.dtype, tl.constexpr(C.pe_strides), C.pe_dim, C)
@@ -184,10 +186,9 @@ def _attend(
             scores = tl.where(visible, scores, -float("inf"))
 
         if C.deterministic and _starts_segment(position):
-            out, lse = conclude((peak, total, acc), None, gain)
-            folded = absorb(folded, out, tl.where(sees, lse, -float("inf")))
+            folded = absorb(folded, (tl.where(sees, peak, -float("inf")), total, acc))
             peak, total = tl.where(sees, LOWEST, peak), tl.where(sees, 0.0, total)
-            acc = tl.where(sees[:, None], 0.0, acc)
+            acc *= tl.where(sees, 0.0, 1.0)[:, None]
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
         decay = tl.exp2(peak - new_peak)
@@ -196,14 +197,9 @@ def _attend(
         peak = new_peak
 
     if C.deterministic:
-        out, lse = conclude((peak, total, acc), None, gain)
-        peak, total, acc = absorb(folded, out, lse)
-        gain = 1.0
-    sink = None
-    if sinks_ptr is not None:  # of a partial result, the merge adds it
-        final = tl.load(item + ITEM_SLOT).broadcast_to(C.lanes) < 0
-        sink = tl.load(sinks_ptr + head, mask=used & final, other=-float("inf"))
-    return conclude((peak, total, acc), sink, gain)
+        return absorb(folded, (peak, total, acc))
+    else:
+        return peak, total, acc
 
 
 @triton.jit
@@ -239,8 +235,7 @@ def _store(
     outputs: tl.tuple,
     partial_ptr: tl.tensor,
     work: tl.tuple,
-    out: tl.tensor,
-    lse: tl.tensor,
+    state: tl.tuple,
     start: tl.tensor,
     stop: tl.tensor,
     C: tl.constexpr,
@@ -252,8 +247,10 @@ def _store(
     if slot >= 0:
         partial_ptr += (slot - tl.load(item + ITEM_START)).to(tl.int64) * C.slot_width
         at, mask = vectors(partial_ptr, query, head, used, C.v_dim, C.slot_width, C.v_dim, 1)
-        tl.store(at, out, mask=mask)
-        tl.store(partial_ptr + query * C.slot_width + C.q_heads * C.v_dim + head, lse, mask=used)
+        tl.store(at, state[2], mask=mask)
+        peak_at = partial_ptr + query * C.slot_width + C.q_heads * C.v_dim + head
+        tl.store(peak_at, state[0], mask=used)
+        tl.store(peak_at + C.q_heads, state[1], mask=used)
     else:
         target = tl.load(band + query * QUERY_WIDTH + QUERY_TOKEN, mask=used, other=0)
-        store_results(outputs, target, head, used, out, lse, C)
+        finish(outputs, target, head, used, state, C)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvgrove.attn.kernels.softmax import LN_2
+from kvgrove.attn.kernels.softmax import LN_2, conclude
 from kvgrove.runtime.kernels import INTERPRETED, narrow
 
 
@@ -59,17 +59,26 @@ def vectors(
 
 
 @triton.jit
-def store_results(
+def load_scale(scale: tl.tuple, kv_head: tl.tensor) -> tl.tensor:
+    """An FP8 scale: a number, unless a stride other than -1 says that a tensor holds it."""
+    scales_ptr, stride, number = scale
+    return tl.load(scales_ptr + kv_head * stride, mask=kv_head * 0 + stride >= 0, other=number)
+
+
+@triton.jit
+def finish(
     outputs: tl.tuple,
     token: tl.tensor,
     head: tl.tensor,
     used: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
+    state: tl.tuple,
     C: tl.constexpr,
 ) -> None:
     """Write final results. A plan that only the GPU has seen may name tokens that q lacks."""
-    out_ptr, out_strides, lse_ptr, lse_stride, tokens = outputs
+    out_ptr, out_strides, lse_ptr, lse_stride, tokens, sinks_ptr, v_scale = outputs
+    sink = None if sinks_ptr is None else tl.load(sinks_ptr + head, mask=used, other=0.0)
+    gain = 1.0 if C.fp8 is None else load_scale(v_scale, tl.where(used, head // C.group, 0))
+    out, lse = conclude(state, sink, gain)
     used &= token.broadcast_to(used.shape) < tokens
     at, mask = vectors(out_ptr, token, head, used, C.v_dim, *out_strides)
     tl.store(at, narrow(out, out_ptr.dtype.element_ty), mask=mask)

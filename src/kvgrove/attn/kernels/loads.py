@@ -46,10 +46,3 @@ def load_cache(
         return stored.to(kind, bitcast=True).to(tl.float16).to(DTYPE)
     else:
         return narrow(from_fp8(stored, C.fp8), DTYPE)
-
-
-@triton.jit
-def load_scale(scale: tl.tuple, kv_head: tl.tensor) -> tl.tensor:
-    """An FP8 scale: a number, unless a stride other than -1 says that a tensor holds it."""
-    scales_ptr, stride, number = scale
-    return tl.load(scales_ptr + kv_head * stride, mask=stride >= 0, other=number)

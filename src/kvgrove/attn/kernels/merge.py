@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kvgrove.attn.kernels.common import await_inputs, held_width, store_results, vectors
+from kvgrove.attn.kernels.common import await_inputs, finish, held_width, vectors
 from kvgrove.attn.kernels.fields import (
     HEADER_TOKENS,
     MERGE_COUNT,
@@ -16,19 +16,22 @@ from kvgrove.runtime.kernels import narrow
 
 
 @triton.jit(
-    do_not_specialize=["merges_at", "sources_at", "tokens", "lse_stride"],
-    do_not_specialize_on_alignment=["lse_ptr", "sinks_ptr"],
+    do_not_specialize=["merges_at", "sources_at", "tokens", "lse_stride", "v_scale_stride"],
+    do_not_specialize_on_alignment=["lse_ptr", "sinks_ptr", "v_scales_ptr"],
 )
 def merge_slots(
-    partial_ptr: tl.tensor,  # [slots, slot_width] float32: every head's output, then their LSEs
+    partial_ptr: tl.tensor,  # [slots, slot_width] float32: all heads' sums, then peaks, then totals
     out_ptr: tl.tensor,  # [tokens, q_heads, v_dim]
     lse_ptr: tl.tensor,  # [tokens, q_heads] float32
     sinks_ptr: tl.tensor,  # [q_heads], or None
+    v_scales_ptr: tl.tensor,  # float32: see `load_scale`
     plan_ptr: tl.tensor,  # int32: see `tables`
     merges_at: tl.int32,
     sources_at: tl.int32,
     tokens: tl.int32,
     lse_stride: tl.int32,  # 0 if no LSE is wanted
+    v_scale_stride: tl.int32,
+    v_scale: tl.float32,
     out_strides: tl.tuple,
     C: tl.constexpr,  # a launch.Constants
     HEADS: tl.constexpr,  # that one program merges
@@ -42,36 +45,36 @@ def merge_slots(
     token, count = tl.load(merge + MERGE_TOKEN), tl.load(merge + MERGE_COUNT)
     sources = plan_ptr + sources_at + tl.load(merge + MERGE_FIRST)
     first_spare = tl.load(plan_ptr + HEADER_TOKENS) + tl.program_id(0)
-    outputs = (out_ptr, out_strides, lse_ptr, lse_stride, tokens)
+    v_scales = (v_scales_ptr, v_scale_stride, v_scale)
+    outputs = (out_ptr, out_strides, lse_ptr, lse_stride, tokens, sinks_ptr, v_scales)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     used = head < C.q_heads
 
     state = empty_state(HEADS, held_width(C.v_dim))
     head_at, head_mask = vectors(partial_ptr, head, head, used, C.v_dim, 0, C.v_dim, 1)
-    lse_at = partial_ptr + C.q_heads * C.v_dim + head
+    peak_at = partial_ptr + C.q_heads * C.v_dim + head
     for done in range(0, tl.where(token < 0, 0, count), UNROLL):
         # The inner loops are unrolled, so that all their loads are in flight together.
         slots = ()  # type: tl.tuple
         for part in tl.static_range(UNROLL):
             slots += (tl.load(sources + done + part, mask=done + part < count, other=-1),)
         await_inputs(C.overlap)
-        lses, outs = (), ()  # type: tuple[tl.tuple, tl.tuple]
+        parts = ()  # type: tl.tuple
         for part in tl.static_range(UNROLL):
             at = slots[part].to(tl.int64) * C.slot_width
             listed = slots[part].broadcast_to(HEADS) >= 0
-            lses += (tl.load(lse_at + at, mask=listed & used, other=-float("inf")),)
-            outs += (tl.load(head_at + at, mask=listed[:, None] & head_mask, other=0.0),)
+            peak = tl.load(peak_at + at, mask=listed & used, other=-float("inf"))
+            total = tl.load(peak_at + C.q_heads + at, mask=listed & used, other=0.0)
+            acc = tl.load(head_at + at, mask=listed[:, None] & head_mask, other=0.0)
+            parts += ((peak, total, acc),)
         for part in tl.static_range(UNROLL):
-            state = absorb(state, outs[part], lses[part])
+            state = absorb(state, parts[part])
 
     await_inputs(C.overlap)
     if token >= 0:
-        sink = None if sinks_ptr is None else tl.load(sinks_ptr + head, mask=used, other=0.0)
-        out, lse = conclude(state, sink, 1.0)
-        store_results(outputs, token, head, used, out, lse, C)
+        finish(outputs, token, head, used, state, C)
     for spare in range(first_spare, tokens, tl.num_programs(0)):
-        out, lse = conclude(empty_state(HEADS, held_width(C.v_dim)), None, 1.0)
-        store_results(outputs, spare + tl.full([HEADS], 0, tl.int32), head, used, out, lse, C)
+        finish(outputs, spare + head * 0, head, used, empty_state(HEADS, held_width(C.v_dim)), C)
 
 
 @triton.jit(

@@ -21,12 +21,12 @@ def empty_state(N: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def absorb(state: tl.tuple, out: tl.tensor, lse: tl.tensor) -> tl.tuple:
-    """`state` with a finished result over other keys added. An empty one changes no bit."""
-    peak, total, acc = state
-    top = tl.maximum(peak, lse)
-    decay, weight = tl.exp2(peak - top), tl.exp2(lse - top)
-    return top, tl.fma(total, decay, weight), tl.fma(out, weight[:, None], acc * decay[:, None])
+def absorb(state: tl.tuple, other: tl.tuple) -> tl.tuple:
+    """The state over the keys of both. An `other` with a peak of -inf changes no bit."""
+    peak = tl.maximum(state[0], other[0])
+    decay, weight = tl.exp2(state[0] - peak), tl.exp2(other[0] - peak)
+    total = tl.fma(other[1], weight, state[1] * decay)
+    return peak, total, tl.fma(other[2], weight[:, None], state[2] * decay[:, None])
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import torch
 
 from kvgrove.attn.arguments import Indices, check_batch
 from kvgrove.attn.forest import find_forest, grow_nodes
-from kvgrove.attn.tiles import cut_tiles, find_links
+from kvgrove.attn.tiles import cut_tiles
 from kvgrove.compat.prefix_attn.data_class import KernelInfo, PackedBox
 from kvgrove.runtime.checks import check_int
 
@@ -34,7 +34,7 @@ class SortedBatch:
 
     def best_cuts(self, max_rows: int) -> list[int]:
         """Where kvgrove would start each tile of at most `max_rows` sorted rows."""
-        links = find_links(self.forest.starts, self.forest.shared, self.block_size, False)
+        links = self.forest.shared // self.block_size
         return list(cut_tiles(links, np.arange(len(links) + 1), max_rows, True)[:-1])
 
     def items(self, max_rows: int, cuts: Iterable[int] = ()) -> list[Item]:

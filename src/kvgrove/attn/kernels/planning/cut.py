@@ -151,9 +151,10 @@ def _list_bands(
     for base in range(0, total, TILE_ROWS):
         band = base + tl.arange(0, TILE_ROWS)
         real = band < total
-        row = search(rows, scratch.ROW_FIRST_BAND, count - 1, band)
+        number = _interleave(band, total, C)
+        row = search(rows, scratch.ROW_FIRST_BAND, count - 1, number)
         tile_stop = tl.load(at(rows, scratch.ROW_TILE_STOP, row))
-        query = (band - tl.load(at(rows, scratch.ROW_FIRST_BAND, row))) * C.room
+        query = (number - tl.load(at(rows, scratch.ROW_FIRST_BAND, row))) * C.room
         query += tl.load(at(rows, scratch.ROW_FIRST_QUERY, row))
         size = tl.minimum(tl.load(at(rows, scratch.ROW_FIRST_QUERY, tile_stop)) - query, C.room)
         first_step = tl.load(at(rows, scratch.ROW_FIRST_STEP, row))
@@ -180,3 +181,17 @@ def _list_bands(
         work += tl.sum(costs)
     tl.store(at(bands, scratch.BAND_WORK, total), work)
     return loaded
+
+
+@triton.jit
+def _interleave(index: tl.tensor, total: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Which band to list at each index, so that neighbours fall to different places.
+
+    They then run at the same time, and L2 serves what they share to all but one.
+    """
+    rounds = tl.cdiv(total, C.places)
+    places = tl.cdiv(total, rounds)
+    full = total - places * (rounds - 1)  # the places that have a band in the last round
+    early = index < full * rounds
+    index, size = tl.where(early, index, index - full), tl.where(early, rounds, rounds - 1)
+    return index // tl.maximum(size, 1) + index % tl.maximum(size, 1) * places

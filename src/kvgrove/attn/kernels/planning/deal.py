@@ -37,10 +37,12 @@ def deal_bands(
     work = tl.load(at(bands, scratch.BAND_WORK, total))
     whole = candidate % WAYS == WHOLE
     used = tl.full([], C.places, tl.int32) >> candidate // WAYS
-    used = tl.minimum(used, tl.where(whole, total, work // (C.overhead + 1))).to(tl.int32)
-    if (candidate % WAYS == ALIGNED) & (used > total) & (total > 0):
-        used -= used % total
-    used = tl.maximum(used, 1)
+    used = tl.maximum(tl.minimum(used, work // (C.overhead + 1)).to(tl.int32), 1)
+    some = tl.maximum(total, 1)
+    if whole:  # as few places as need no more rounds
+        used = tl.cdiv(some, tl.cdiv(some, used))
+    if (candidate % WAYS == ALIGNED) & (used > some):
+        used -= used % some
 
     place = tl.arange(0, C.padded_places)
     band, offset, begin = _boundary(bands, total, work, place, used, whole, C)

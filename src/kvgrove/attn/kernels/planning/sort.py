@@ -98,7 +98,7 @@ def link_rows(
     queries_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One program puts its row and its queries in their places. See `tiles.find_links`."""
+    """One program puts its row and its queries in their places. See `tiles.find_walks`."""
     rows, own = (rows_ptr, count + 1), tl.program_id(0)
     start = tl.load(at(rows, scratch.GIVEN_START, own))
     length = tl.load(at(rows, scratch.GIVEN_LENGTH, own))
