@@ -1,5 +1,6 @@
 import csv
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,8 @@ def test_outputs_are_checked_before_the_work(tmp_path, monkeypatch):
     monkeypatch.setattr(report.os, "access", lambda *_: False)
     with pytest.raises(ValueError, match="read-only"):
         report.check_output(tmp_path / "file")
-    monkeypatch.setattr(report, "find_spec", lambda _: None)
-    with pytest.raises(ValueError, match="need matplotlib"):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ValueError, match=r'needs matplotlib: pip install "\.\[plot]"'):
         report.check_plot_output(tmp_path / "plot.png")
 
 

@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -7,7 +8,6 @@ import torch
 import transformers
 
 import kvgrove as kg
-from kvgrove.compat import vllm
 from kvgrove.compat.vllm import FlexibleArgumentParser, current_platform, get_config
 
 
@@ -43,7 +43,7 @@ def test_seed_everything():
     ],
 )
 def test_the_qwen_models_need_no_download(monkeypatch, name, sizes):
-    monkeypatch.setattr(vllm, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
     c = get_config(f"Qwen/{name}-Instruct", trust_remote_code=True)
     assert (c.hidden_size, c.num_attention_heads, c.num_key_value_heads) == sizes[:3]
     assert (c.max_position_embeddings, c.rope_theta) == (sizes[3], 1e6)
@@ -78,8 +78,8 @@ def test_a_name_that_cannot_be_found(monkeypatch):
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", absent)
     with pytest.raises(ValueError, match="cannot read the config of some/model: no such model"):
         get_config("some/model")
-    monkeypatch.setattr(vllm, "find_spec", lambda name: None)
-    with pytest.raises(ValueError, match="needs transformers"):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ValueError, match=r'needs transformers: pip install "\.\[models]"'):
         get_config("some/model")
 
 

@@ -5,9 +5,10 @@ import io
 import json
 import os
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from kvgrove.runtime.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,8 +40,7 @@ def check_plot_output(path: Path | None) -> None:
     """As `check_output`, for a plot."""
     if path is None:
         return
-    if find_spec("matplotlib") is None:
-        raise ValueError('plots need matplotlib: pip install ".[plot]", in a clone of kvgrove')
+    require("matplotlib", "a plot")
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise ValueError(f"a plot's name must end in {', '.join(_PLOT_SUFFIXES)}, got {path}")
     check_output(path)

@@ -5,7 +5,6 @@ import os
 import random
 import sys
 from collections.abc import Iterable
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -16,6 +15,7 @@ import torch
 from kvgrove.rope.checkpoint import language_model, read_config, size
 from kvgrove.rope.config import head_size, rope_parameters
 from kvgrove.runtime.checks import check_int
+from kvgrove.runtime.extras import require
 
 __all__ = ["FlexibleArgumentParser", "current_platform", "get_config"]
 
@@ -113,11 +113,7 @@ def _find_config(model: str | os.PathLike[str], trust_remote_code: bool) -> obje
             "rope_theta": 1e6,
             "rope_scaling": {"mrope_section": [16, 24, 24]},
         }
-    if find_spec("transformers") is None:
-        raise ValueError(
-            f'the config of {model} needs transformers: pip install ".[models]", '
-            "in a clone of kvgrove, or name a folder that holds a config.json"
-        )
+    require("transformers", f"looking up the config of {model}")
     from transformers import AutoConfig
 
     try:
