@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.library import custom_op
 
 from kvgrove.cache.indices import as_indices, capturing, checkable, upload
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import check_int, check_writable
+from kvgrove.runtime.compiled import will_write
 from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.repeat import Launch, Repeatable
 
@@ -36,10 +39,27 @@ def copy_blocks(
             f"value_caches must be empty or have {len(key_caches)} layers, as key_caches has, "
             f"got {len(value_caches)}"
         )
-    if caches := (*key_caches, *value_caches):
-        # The kernel takes the caches by address, so the addresses tell one call from another.
-        addresses = tuple([cache.data_ptr() for cache in caches if isinstance(cache, Tensor)])
-        _copy_within(block_mapping, len(key_caches), addresses, *caches)
+    if not (caches := [*key_caches, *value_caches]):
+        return
+    if is_compiling():
+        will_write(*caches)
+        _copy_op(caches, len(key_caches), block_mapping)
+    else:
+        _copy(caches, len(key_caches), block_mapping)
+
+
+def _copy(caches: Sequence[Tensor], layers: int, block_mapping: BlockMapping) -> None:
+    # The kernel takes the caches by address, so the addresses tell one call from another.
+    addresses = tuple([cache.data_ptr() for cache in caches if isinstance(cache, Tensor)])
+    _copy_within(block_mapping, layers, addresses, *caches)
+
+
+_copy_op = custom_op(
+    "kvgrove::copy_blocks",
+    _copy,
+    mutates_args=("caches",),
+    schema="(Tensor(a!)[] caches, SymInt layers, Tensor block_mapping) -> ()",
+)
 
 
 @Repeatable
@@ -80,12 +100,28 @@ def swap_blocks(
     """
     if block_mapping is None:
         block_mapping, block_size_in_bytes = cast(BlockMapping, block_size_in_bytes), None
+    if is_compiling():
+        will_write(dst)
+        _swap_op(src, dst, block_size_in_bytes, block_mapping)
+    else:
+        _swap(src, dst, block_size_in_bytes, block_mapping)
+
+
+def _swap(src: Tensor, dst: Tensor, block_size_in_bytes: object, mapping: BlockMapping) -> None:
     places = tuple([(t.data_ptr(), _is_pinned(t)) for t in (src, dst) if isinstance(t, Tensor)])
-    _swap(block_mapping, places, src, dst, block_size_in_bytes)
+    _copy_between(mapping, places, src, dst, block_size_in_bytes)
+
+
+_swap_op = custom_op(
+    "kvgrove::swap_blocks",
+    _swap,
+    mutates_args=("dst",),
+    schema="(Tensor src, Tensor(a!) dst, SymInt? block_size_in_bytes, Tensor block_mapping) -> ()",
+)
 
 
 @Repeatable
-def _swap(
+def _copy_between(
     mapping: BlockMapping, _places: object, src: Tensor, dst: Tensor, block_size_in_bytes: object
 ) -> Launch | None:
     _check_cache("src", src, written=False)

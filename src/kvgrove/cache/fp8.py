@@ -31,6 +31,15 @@ class Encoding(NamedTuple):
 BITS = Encoding()
 
 
+def split_scale(scale: Scale) -> tuple[Tensor | None, float | None]:
+    """A scale as two arguments, since those of a `torch.library` op have one type each."""
+    return (scale, None) if isinstance(scale, Tensor) else (None, scale)
+
+
+def join_scale(tensor: Tensor | None, number: float | None) -> Scale:
+    return number if tensor is None else tensor
+
+
 def choose_encoding(
     name: str,
     dtype: torch.dtype,

@@ -7,13 +7,16 @@ values may have any strides, and more rows than there are slots; the extra rows 
 from collections.abc import Callable
 
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.library import custom_op
 
 from kvgrove.cache import layouts
-from kvgrove.cache.fp8 import Scale, choose_encoding
+from kvgrove.cache.fp8 import Scale, choose_encoding, join_scale, split_scale
 from kvgrove.cache.indices import Slots, check_slots
 from kvgrove.cache.layouts import CACHE_DTYPES, Cache, Names
 from kvgrove.cache.transfer import check_tokens, gather, write
 from kvgrove.runtime.checks import check_tensor, check_writable
+from kvgrove.runtime.compiled import will_write
 from kvgrove.runtime.repeat import Launch, Repeatable
 
 _KEY_VALUE = ("key", "value")
@@ -34,8 +37,13 @@ def reshape_and_cache(
     `key_cache` is [blocks, heads, dim / x, block_size, x] and `value_cache` is
     [blocks, heads, dim, block_size]. The other arguments are as in `reshape_and_cache_flash`.
     """
-    tensors = (key, value, key_cache, value_cache, k_scale, v_scale, slot_mapping)
-    _write(*tensors, kv_cache_dtype, layouts.packed_cache)
+    tensors = (key, value, key_cache, value_cache)
+    if is_compiling():
+        scales = (*split_scale(k_scale), *split_scale(v_scale))
+        will_write(key_cache, value_cache)
+        _write_op(*tensors, *scales, slot_mapping, kv_cache_dtype, packed=True)
+    else:
+        _write(*tensors, k_scale, v_scale, slot_mapping, kv_cache_dtype, layouts.packed_cache)
 
 
 def reshape_and_cache_flash(
@@ -54,8 +62,13 @@ def reshape_and_cache_flash(
     `kv_cache_dtype="auto"` copies bits. "fp8", "fp8_e4m3" and "fp8_e5m2" store value / scale,
     saturating; a scale is a number, or a float32 tensor with one element or one for each head.
     """
-    tensors = (key, value, key_cache, value_cache, k_scale, v_scale, slot_mapping)
-    _write(*tensors, kv_cache_dtype, layouts.nhd_cache)
+    tensors = (key, value, key_cache, value_cache)
+    if is_compiling():
+        scales = (*split_scale(k_scale), *split_scale(v_scale))
+        will_write(key_cache, value_cache)
+        _write_op(*tensors, *scales, slot_mapping, kv_cache_dtype, packed=False)
+    else:
+        _write(*tensors, k_scale, v_scale, slot_mapping, kv_cache_dtype, layouts.nhd_cache)
 
 
 def concat_and_cache_mla(
@@ -70,7 +83,11 @@ def concat_and_cache_mla(
 
     `kv_cache` is [blocks, block_size, latent_dim + rotary_dim]. One scale serves both parts.
     """
-    _write_mla(kv_c, k_pe, kv_cache, kv_cache, scale, scale, slot_mapping, kv_cache_dtype)
+    if is_compiling():
+        will_write(kv_cache)
+        _write_mla_op(kv_c, k_pe, kv_cache, *split_scale(scale), slot_mapping, kv_cache_dtype)
+    else:
+        _write_mla(kv_c, k_pe, kv_cache, kv_cache, scale, scale, slot_mapping, kv_cache_dtype)
 
 
 def gather_cached_kv(
@@ -91,8 +108,13 @@ def gather_cached_kv(
     """
     if joined := value_cache is None:
         v_scale = k_scale if v_scale is None else v_scale
-    caches = (key_cache, key_cache if value_cache is None else value_cache)
-    _gather(key, value, *caches, k_scale, v_scale, slot_mapping, kv_cache_dtype, joined)
+    tensors = (key, value, key_cache, key_cache if value_cache is None else value_cache)
+    if is_compiling():
+        scales = (*split_scale(k_scale), *split_scale(v_scale))
+        will_write(key, value)
+        _gather_op(*tensors, *scales, slot_mapping, kv_cache_dtype, joined)
+    else:
+        _gather(*tensors, k_scale, v_scale, slot_mapping, kv_cache_dtype, joined)
 
 
 @Repeatable
@@ -158,6 +180,57 @@ def _gather(
     check_writable("value", value)
     encoding = choose_encoding("key", key.dtype, cache, kv_cache_dtype, k_scale, v_scale)
     return gather(key, value, cache, slots, encoding)
+
+
+@custom_op("kvgrove::write_kv", mutates_args=("key_cache", "value_cache"))
+def _write_op(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    k_scales: Tensor | None,
+    k_scale: float | None,
+    v_scales: Tensor | None,
+    v_scale: float | None,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    packed: bool,
+) -> None:
+    scales = (join_scale(k_scales, k_scale), join_scale(v_scales, v_scale))
+    describe = layouts.packed_cache if packed else layouts.nhd_cache
+    _write(key, value, key_cache, value_cache, *scales, slot_mapping, kv_cache_dtype, describe)
+
+
+@custom_op("kvgrove::write_mla", mutates_args=("kv_cache",))
+def _write_mla_op(
+    kv_c: Tensor,
+    k_pe: Tensor,
+    kv_cache: Tensor,
+    scales: Tensor | None,
+    scale: float | None,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+) -> None:
+    either = join_scale(scales, scale)
+    _write_mla(kv_c, k_pe, kv_cache, kv_cache, either, either, slot_mapping, kv_cache_dtype)
+
+
+@custom_op("kvgrove::gather_kv", mutates_args=("key", "value"))
+def _gather_op(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    k_scales: Tensor | None,
+    k_scale: float | None,
+    v_scales: Tensor | None,
+    v_scale: float | None,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    joined: bool,
+) -> None:
+    scales = (join_scale(k_scales, k_scale), join_scale(v_scales, v_scale))
+    _gather(key, value, key_cache, value_cache, *scales, slot_mapping, kv_cache_dtype, joined)
 
 
 def _mla_widths(names: Names, latent: Tensor, rotary: Tensor) -> tuple[int, int]:

@@ -1,8 +1,10 @@
 """Everything between a QKV projection and attention, in one launch."""
 
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.library import custom_op
 
-from kvgrove.cache.fp8 import Scale, choose_encoding
+from kvgrove.cache.fp8 import Scale, choose_encoding, join_scale, split_scale
 from kvgrove.cache.indices import Slots, check_slots
 from kvgrove.cache.layouts import headed_cache
 from kvgrove.cache.transfer import check_rows, write_torch
@@ -11,6 +13,7 @@ from kvgrove.rope.module import RotaryEmbedding
 from kvgrove.rope.rotation import Norm, Pairing, rotate_in_place_torch
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_float, check_tensor
+from kvgrove.runtime.compiled import will_write
 from kvgrove.runtime.repeat import Launch, Repeatable
 
 
@@ -41,8 +44,13 @@ def rope_and_cache(
     if not isinstance(rope, RotaryEmbedding):
         raise TypeError(f"rope must come from get_rope or rope_from_config, got {type(rope)}")
     rotation = (positions, rope._waves(positions), query, key, q_norm_weight, k_norm_weight)
-    write = (value, key_cache, value_cache, slot_mapping, k_scale, v_scale)
-    _rotate_and_write(*rotation, *write, rope._pairing, eps, kv_cache_dtype)
+    write = (value, key_cache, value_cache, slot_mapping)
+    if is_compiling():
+        scales = (*split_scale(k_scale), *split_scale(v_scale))
+        will_write(query, key, key_cache, value_cache)
+        _fused_op(*rotation, *write, *scales, rope._pairing.numbers(), eps, kv_cache_dtype)
+    else:
+        _rotate_and_write(*rotation, *write, k_scale, v_scale, rope._pairing, eps, kv_cache_dtype)
     return query, key
 
 
@@ -99,3 +107,29 @@ def _rotate_and_write(
     rotate_in_place_torch(*rotation)
     write_torch(key, value, cache, slots, encoding)
     return None
+
+
+@custom_op("kvgrove::rope_and_cache", mutates_args=("query", "key", "key_cache", "value_cache"))
+def _fused_op(
+    positions: Tensor,
+    waves: Tensor,
+    query: Tensor,
+    key: Tensor,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    k_scales: Tensor | None,
+    k_scale: float | None,
+    v_scales: Tensor | None,
+    v_scale: float | None,
+    fields: list[int],
+    eps: float,
+    kv_cache_dtype: str,
+) -> None:
+    rotation = (positions, waves, query, key, q_norm_weight, k_norm_weight)
+    write = (value, key_cache, value_cache, slot_mapping)
+    scales = (join_scale(k_scales, k_scale), join_scale(v_scales, v_scale))
+    _rotate_and_write(*rotation, *write, *scales, Pairing.from_numbers(fields), eps, kv_cache_dtype)

@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.library import custom_op
 
 from kvgrove.cache.indices import capturing
 from kvgrove.rope.checks import check_in_place, check_inputs, is_batched
 from kvgrove.rope.rotation import Pairing, cos_sin, rotate_in_place_torch, rotate_torch
 from kvgrove.rope.scaling import Spectrum
 from kvgrove.runtime.backend import uses_triton
+from kvgrove.runtime.compiled import will_write
 from kvgrove.runtime.repeat import Launch, Repeatable
 
 Rotated = tuple[Tensor, Tensor | None]
@@ -90,19 +93,16 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> Rotated:
         """Rotate `query` and `key` in place, on any device, and return them."""
         pairing = self._pairing
-        batched = is_batched(positions, pairing)
-        if batched or offsets is not None:
+        if offsets is not None:
             positions = check_inputs(pairing, positions, query, key, offsets)
-            check_in_place(query, key)
         waves = self._waves(positions)
-        if not batched:
-            _rotate(positions, waves, query, key, pairing)
-        elif _flattens(query) and (key is None or _flattens(key)):
-            flat_key = None if key is None else key.flatten(0, 1)
-            _rotate(positions.flatten(), waves, query.flatten(0, 1), flat_key, pairing)
+        if is_compiling():
+            will_write(query, key)
+            _rotate_op(positions, waves, query, key, pairing.numbers())
+        elif is_batched(positions, pairing):
+            _rotate_batch(positions, waves, query, key, pairing)
         else:
-            for i, row in enumerate(positions):
-                _rotate(row, waves, query[i], None if key is None else key[i], pairing)
+            _rotate(positions, waves, query, key, pairing)
         return query, key
 
     forward = forward_cuda
@@ -118,7 +118,7 @@ class RotaryEmbedding(torch.nn.Module):
             raise TypeError(f"positions must be a torch.Tensor, got {type(positions).__name__}")
         device = positions.device
         if (table := self._tables.get(device)) is None:
-            if capturing(device):
+            if not is_compiling() and capturing(device):
                 raise ValueError(f"call this module once on {device} before capturing a CUDA graph")
             table = self._tables[device] = self._spectrum.table.to(device)
         at_length = self._spectrum.at_length
@@ -141,6 +141,28 @@ def _rotate(
         return kernels.rotate(positions, waves, pairing, query, key)
     rotate_in_place_torch(positions, waves, pairing, query, key)
     return None
+
+
+def _rotate_batch(
+    positions: Tensor, waves: Tensor, query: Tensor, key: Tensor | None, pairing: Pairing
+) -> None:
+    check_inputs(pairing, positions, query, key)
+    check_in_place(query, key)
+    if _flattens(query) and (key is None or _flattens(key)):
+        flat_key = None if key is None else key.flatten(0, 1)
+        _rotate(positions.flatten(), waves, query.flatten(0, 1), flat_key, pairing)
+    else:
+        for i, row in enumerate(positions):
+            _rotate(row, waves, query[i], None if key is None else key[i], pairing)
+
+
+@custom_op("kvgrove::rotate", mutates_args=("query", "key"))
+def _rotate_op(
+    positions: Tensor, waves: Tensor, query: Tensor, key: Tensor | None, fields: list[int]
+) -> None:
+    pairing = Pairing.from_numbers(fields)
+    rotate = _rotate_batch if is_batched(positions, pairing) else _rotate
+    rotate(positions, waves, query, key, pairing)
 
 
 def _flattens(tokens: Tensor) -> bool:

@@ -18,6 +18,16 @@ class Pairing(NamedTuple):
     width_pairs: int = 0
     interleaved: bool = False
 
+    @classmethod
+    def from_numbers(cls, numbers: list[int]) -> "Pairing":
+        """The inverse of `numbers`."""
+        size, pairs, neox, mrope, height, width, interleaved = numbers
+        return cls(size, pairs, bool(neox), bool(mrope), height, width, bool(interleaved))
+
+    def numbers(self) -> list[int]:
+        """The fields, as a `torch.library` op can take them."""
+        return [int(field) for field in self]
+
     def axes(self, device: torch.device) -> Tensor:
         """For each pair, its row of M-RoPE positions."""
         pair = torch.arange(self.pairs, device=device)

@@ -1,0 +1,165 @@
+"""The cache ops and rotary embeddings under `torch.compile`."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import kvgrove as kg
+from kvgrove.cache import tokens
+from tests.cache.calls import OPS, typical_call
+from tests.cache.layouts import assert_same_bits, random
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+REGISTERED = [op for op in OPS if "append" not in op]
+
+pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo", "ignore:`torch.jit")
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    torch.compiler.reset()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+@pytest.mark.parametrize("op", REGISTERED)
+def test_an_op_compiles_whole_and_gives_the_same_bits(op):
+    plain, expected = typical_call(op, DEVICE)
+    plain()
+    call, got = typical_call(op, DEVICE)
+    torch.compile(lambda: call(), fullgraph=True, backend="aot_eager")()
+    assert_same_bits(got, expected)
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the calls of kvgrove's registered ops, and makes none of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace != "kvgrove":
+            return op(*args, **kwargs or {})
+        self.calls[op] = args
+        return None
+
+
+@pytest.mark.parametrize("op", ["write", "gather", "mla write", "copy", "swap", "mrope", "fused"])
+def test_only_compiled_code_uses_the_registered_ops_and_they_pass_opcheck(op):
+    call, _ = typical_call(op, DEVICE)
+    with Recorder() as recorder:
+        call()
+    assert not recorder.calls
+
+    def record(graph, inputs):
+        def run(*tensors):
+            with recorder:
+                return graph(*tensors)
+
+        return run
+
+    torch.compile(lambda: call(), fullgraph=True, backend=record)()
+    assert len(recorder.calls) == 2
+    for registered, arguments in recorder.calls.items():
+        torch.library.opcheck(registered, arguments)
+
+
+VIEWS = {
+    "halves": ((2, 6, 4, 2, 8), lambda kv: kv.unbind(0)),
+    "stacked": ((6, 2, 4, 2, 8), lambda kv: kv.unbind(1)),
+    "fused": ((6, 2, 4, 16), lambda kv: kv.transpose(1, 2).chunk(2, -1)),
+}
+
+
+@pytest.mark.parametrize(
+    ("layout", "split_inside", "dynamic"),
+    [
+        ("halves", False, None),
+        ("stacked", False, None),
+        ("halves", True, True),
+        ("fused", True, None),
+    ],
+)
+def test_inductor_writes_to_views_of_one_tensor_in_place(
+    monkeypatch, layout, split_inside, dynamic
+):
+    shape, split = VIEWS[layout]
+    storages, write = set(), tokens.write
+
+    def spy(key, value, cache, *rest):
+        storages.update(side.untyped_storage().data_ptr() for side in (cache.k, cache.v))
+        return write(key, value, cache, *rest)
+
+    def step(key, value, slots, *caches):
+        k, v = split(*caches) if split_inside else caches
+        kg.cache_ops.reshape_and_cache_flash(key, value, k, v, slots)
+
+    monkeypatch.setattr(tokens, "write", spy)
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
+    got, expected = (torch.zeros(shape, dtype=torch.float16, device=DEVICE) for _ in range(2))
+    for count in (3, 5):
+        rows = (*random(2, count, 2, 8, device=DEVICE), 3 * torch.arange(count, device=DEVICE))
+        compiled(*rows, *([got] if split_inside else split(got)))
+        assert storages == {got.untyped_storage().data_ptr()}
+        step(*rows, *([expected] if split_inside else split(expected)))
+        storages.clear()
+        assert_same_bits([got], [expected])
+
+
+def test_a_view_that_the_compiler_misplaced_is_refused():
+    first, second = torch.zeros(2, 3)
+    assert kg.cache_ops  # which registers the op
+    with pytest.raises(ValueError, match="slice it there"):
+        torch.ops.kvgrove.touch(first, second)
+
+
+def test_inductor_compiles_layers_that_project_rotate_and_write():
+    rope = kg.get_rope(8, max_position=64)
+    weight = random(48, 48, dtype=torch.float32, device=DEVICE) / 8
+
+    def layers(x, positions, kv):
+        for cache in kv:
+            x = x @ weight
+            kg.rope_and_cache(rope, positions, *x.split(16, 1), *cache, positions)
+        return x
+
+    compiled = torch.compile(layers, fullgraph=True)
+    got, expected = (torch.zeros(2, 2, 4, 4, 2, 8, device=DEVICE) for _ in range(2))
+    for count in (3, 5, 7):
+        x = random(count, 48, dtype=torch.float32, device=DEVICE)
+        positions = torch.arange(count, device=DEVICE) + count
+        torch.testing.assert_close(compiled(x, positions, got), layers(x, positions, expected))
+        torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("method", ["forward_cuda", "forward_native"])
+def test_a_batch_with_offsets_is_rotated_at_any_size(method):
+    scaling = {"rope_type": "dynamic", "factor": 2.0}
+    rotate = getattr(kg.get_rope(8, max_position=4, rope_parameters=scaling), method)
+    compiled = torch.compile(rotate, fullgraph=True, dynamic=True, backend="eager")
+    for length in (3, 5):
+        positions = torch.arange(2 * length, device=DEVICE).view(2, length)
+        inputs = random(2, 2, length, 16, dtype=torch.float32, device=DEVICE)
+        got = compiled(positions, *map(torch.clone, inputs), positions + 1)
+        torch.testing.assert_close(got, rotate(positions, *inputs, positions + 1))
+
+
+def test_a_name_can_be_first_used_inside_a_compiled_function(pytestconfig):
+    program = """
+import sys, torch, kvgrove as kg
+rope = kg.get_rope(2, max_position=4)
+assert "torch._dynamo" not in sys.modules
+@torch.compile(fullgraph=True, backend="eager")
+def step(rows, kv, slots):
+    kg.rope_and_cache(rope, slots, *rows, *kv, slots)
+    kg.cache_ops.copy_blocks([kv[0]], [kv[1]], torch.tensor([[0, 1]]))
+step(torch.ones(3, 1, 1, 2), kv := torch.zeros(2, 2, 1, 1, 2), torch.tensor([0]))
+print(kv.sum().item())
+"""
+    source = pytestconfig.rootpath / "src"
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=source, text=True)
+    assert printed == "8.0\n"
