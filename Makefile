@@ -9,6 +9,10 @@ run: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
+.PHONY: test-install
+test-install: .venv/ready
+	$(BIN)/pytest -q tests/installed.py
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -8,6 +8,7 @@ import typer
 from kvgrove.cli import bench_cache, bench_rope
 from kvgrove.cli.attention import bench_attention
 from kvgrove.cli.explain import explain
+from kvgrove.cli.info import info
 from kvgrove.cli.number_lists import NumberListCommand
 from kvgrove.cli.pool import pool
 from kvgrove.cli.replay import replay
@@ -22,6 +23,7 @@ app = typer.Typer(
 bench = typer.Typer(help="Time kvgrove beside its peers.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 app.command("explain")(explain)
+app.command()(info)
 bench.command("attention")(bench_attention)
 bench.command(cls=NumberListCommand)(pool)
 app.command(cls=NumberListCommand)(replay)

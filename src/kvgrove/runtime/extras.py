@@ -5,9 +5,13 @@ from importlib.util import find_spec
 _EXTRA_OF = {"matplotlib": "plot", "transformers": "models"}
 
 
+def install_command(package: str) -> str:
+    if extra := _EXTRA_OF.get(package):
+        return f'pip install ".[{extra}]", in a clone of kvgrove'
+    return f"pip install {package}"
+
+
 def require(package: str, feature: str) -> None:
     """Refuse `feature`, naming the install command, if `package` is missing. Imports nothing."""
     if find_spec(package) is None:
-        extra = _EXTRA_OF.get(package)
-        source = f'".[{extra}]", in a clone of kvgrove' if extra else package
-        raise ValueError(f"{feature} needs {package}: pip install {source}")
+        raise ValueError(f"{feature} needs {package}: {install_command(package)}")

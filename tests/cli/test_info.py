@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import torch
+
+import kvgrove as kg
+
+
+def described(outcome):
+    assert outcome.code == 0
+    return dict(line.split(maxsplit=1) for line in outcome.out.splitlines())
+
+
+def test_versions_device_and_backend(kvgrove_command, device):
+    lines = described(kvgrove_command("info", "--device", device))
+    assert lines["kvgrove"] == kg.__version__
+    assert torch.__version__.startswith(lines["torch"])
+    assert lines["device"].startswith(f"{device}, ")
+    triton = "Triton" if device.type == "cuda" else "Triton's interpreter"
+    choice = os.environ["KVGROVE_BACKEND"]
+    backend = "PyTorch" if choice == "torch" else triton
+    assert lines["backend"] == f"{backend} (KVGROVE_BACKEND={choice})"
+
+
+def test_a_bad_setting_is_named_after_the_versions(kvgrove_command, monkeypatch):
+    monkeypatch.setenv("KVGROVE_BACKEND", "cuda")
+    outcome = kvgrove_command("info")
+    assert outcome.code == 1
+    assert kg.__version__ in outcome.out
+    assert "KVGROVE_BACKEND must be" in outcome.err
+
+
+@pytest.mark.gpu
+def test_the_gpu_is_the_default(kvgrove_command):
+    lines = described(kvgrove_command("info"))
+    assert torch.cuda.get_device_name() in lines["device"]
+    assert lines["backend"] == "Triton"
