@@ -148,3 +148,13 @@ def ragged_batches(draw, model, most_queries=40, **options):
     if model.causal:
         query_lens = [min(n, length or n) for n, length in zip(query_lens, lengths, strict=True)]
     return rows, lengths, query_lens
+
+
+def samples(prefix, tails, block_size=16):
+    """Rows and lengths: a shared prefix of whole blocks, and a tail of each row's own."""
+    shared, own = prefix // block_size, max(tails) // block_size + 1
+    rows = [
+        [*range(shared), *range(shared + own * i, shared + own * (i + 1))]
+        for i in range(len(tails))
+    ]
+    return rows, [prefix + tail for tail in tails]

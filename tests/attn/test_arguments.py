@@ -34,10 +34,9 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_indices_of_any_integer_type_and_stride(problem, device, form):
-    plan = problem.plan(
-        block_table=form(problem.table, device), seq_lens=form(problem.lengths, device)
-    )
-    assert torch.equal(problem.run(plan)[0], problem.run()[0])
+    given = {"block_table": form(problem.table, device), "seq_lens": form(problem.lengths, device)}
+    plans = [problem.plan(**indices, deterministic=True) for indices in (given, {})]
+    assert torch.equal(*(problem.run(plan)[0] for plan in plans))
 
 
 def test_rows_of_a_list_need_no_padding(problem):
@@ -71,6 +70,12 @@ BAD_PLANS = [
     ({"num_kv_heads": 0}, "num_kv_heads must be between 1 and 1,024, got 0"),
     ({"head_dim": 512}, "head_dim must be between 1 and 256, got 512"),
     ({"block_size": 16.0}, "block_size must be an integer, got 16.0"),
+    ({"num_kv_heads": 1, "head_dim": 640}, "head_dim must be between 1 and 576, got 640"),
+    ({"window": 0}, "window must be at least 1, got 0"),
+    ({"query_lens": [1, 1]}, "block_table has 3 rows, but query_lens has 2"),
+    ({"query_lens": [1, -1, 1]}, "query_lens[1] must be between 0 and 16,777,216, got -1"),
+    ({"query_lens": [1, 1, 4]}, "query_lens[2] is 4, but seq_lens[2] is only 3"),
+    ({"query_lens": [2**24] * 3, "causal": False}, "query_lens add up to 50,331,648"),
     ({"device": "tpu"}, "device must be 'cpu', 'cuda' or 'cuda:N', got 'tpu'"),
     ({"device": "cuda:99"}, "device cuda:99 was asked for"),
 ]  # fmt: skip
@@ -93,6 +98,11 @@ BAD_CALLS = [
     ("k_cache", lambda k: k[:, :8], "k_cache must have shape [blocks, 16, 2, 64]"),
     ("v_cache", lambda v: v.bfloat16(), "v_cache must have dtype torch.float16, got"),
     ("v_cache", lambda v: v.to("meta"), "v_cache must be on device"),
+    ("k_cache", lambda k: k.byte(), "pass k_cache.view(torch.float8_e4m3fn)"),
+    ("v_cache", lambda v: v.repeat(1, 1, 1, 5), "v_cache's heads must be 1 to 256 wide, got 320"),
+    ("k_scale", lambda _: 0.5, "k_scale is for FP8 caches, but this one is torch.float16"),
+    ("softcap", lambda _: -1, "softcap must be between 1e-6 and 1e12, or 0 for none, got -1"),
+    ("sinks", lambda _: [0] * 8, "sinks must be a torch.Tensor, got list"),
     ("plan", lambda plan: plan.stats, "plan must come from kvgrove.plan, got PlanStats"),
     ("scale", lambda _: torch.nan, "scale must be finite, got nan"),
     ("scale", lambda _: 1e-50, "scale must be 0, or between 1e-30 and 1e30 in size"),
@@ -112,3 +122,25 @@ def test_attention_names_what_is_wrong_and_writes_nothing(problem, name, spoil, 
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         kg.attention(**arguments | {name: spoil(arguments.get(name))})
     assert (out == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "widths", "message"),
+    [
+        (2, 96, (64, 32), "mla_attention needs a plan with num_kv_heads=1, got 2"),
+        (1, 64, (64, 32), "head_dim must be that of q_nope and q_pe together, 96, got 64"),
+        (1, 256, (128, 128), "q_pe at most 64, got 128 and 128"),
+    ],
+)
+def test_mla_names_what_is_wrong(heads, dim, widths, message):
+    shape = {"num_q_heads": 2, "num_kv_heads": heads, "head_dim": dim, "block_size": 4}
+    queries, caches = (torch.zeros(1, size, sum(widths)).split(widths, -1) for size in (2, 4))
+    with pytest.raises(ValueError, match=message):
+        kg.mla_attention(*queries, *caches, kg.plan([[0]], [1], **shape), 1.0)
+
+
+def test_a_head_that_only_mla_can_have():
+    plan = kg.plan([[0]], [1], num_q_heads=1, num_kv_heads=1, head_dim=512, block_size=1)
+    cache = torch.zeros(1, 1, 1, 512)
+    with pytest.raises(ValueError, match="head_dim is 512, but attention takes at most 256"):
+        kg.attention(cache[0], cache, cache, plan)

@@ -15,6 +15,7 @@ from kvgrove.attn.plans import Plan
 from kvgrove.cache.fp8 import Scale
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_tensor
+from kvgrove.runtime.compiled import will_write
 
 
 def attend(
@@ -45,6 +46,7 @@ def attend(
     )
     inputs, sinks = [each.detach() for each in tensors], None if sinks is None else sinks.detach()
     options = (scale, softcap, sinks, k_tensor, k_number, v_tensor, v_number)
+    will_write(out, lse)
     attention_op(inputs, plan._buffer, plan._numbers, *options, out, lse)
     return out if lse is None else (out, lse)
 

@@ -1,0 +1,94 @@
+"""With deterministic=True, a query's bits depend on its own row's contents and on nothing else."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from kvgrove.attn import divisions, planner, segments
+from tests.attn.scenes import Model, make_scene, samples
+
+BASE = Model(dtype=torch.bfloat16, deterministic=True)
+MODELS = {
+    "plain": BASE,
+    "everything": replace(BASE, window=400, softcap=20.0, sinks=True, fp8=torch.float8_e4m3fn),
+    "float32": replace(BASE, heads=(3, 1), dim=40, dtype=torch.float32),
+    "mla": replace(BASE, heads=(16, 1), dim=576, rope=64),
+}
+pytestmark = pytest.mark.usefixtures("small_gpu")
+
+
+@pytest.fixture(params=MODELS.values(), ids=MODELS)
+def model(request):
+    return request.param
+
+
+def batch_of(model, device):
+    """Row 0 has 600 tokens, 512 of them shared with the rest."""
+    return make_scene(*samples(512, [88, 1, 100, 40]), [2, 1, 1, 3], device, model)
+
+
+def assert_same(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        assert torch.equal(result, wanted)
+
+
+def test_alone_or_in_any_batch_with_shared_or_private_blocks(device, model):
+    scene = batch_of(model, device)
+    out, lse = scene.check()
+    for rows in ([0], [3, 2, 1, 0]):
+        part, tokens = scene.select(rows)
+        assert_same(part.run(), (out[tokens], lse[tokens]))
+
+    blocks = len(scene.k)
+    scene.k, scene.v = (torch.cat([cache, cache]) for cache in (scene.k, scene.v))
+    scene.table[0] += blocks
+    assert_same(scene.run(), (out, lse))
+
+
+def test_however_the_work_is_divided_and_wherever_it_is_planned(kernels, model, monkeypatch):
+    scene = batch_of(model, kernels)
+    expected = scene.run(scene.plan(on_device=True))
+    assert_same(scene.run(scene.planner(max_seq_len=32768).plan(*scene.indices())), expected)
+
+    listed = []
+    monkeypatch.setattr(
+        planner,
+        "divide_for_gpu",
+        lambda *all: listed.extend(divisions.candidates(*all)) or listed[0],
+    )
+    scene.plan()
+    split = [division for division in listed if division.most_slots]
+    for division in (listed[0], split[0]):
+        monkeypatch.setattr(planner, "divide_for_gpu", lambda *_, chosen=division: chosen)
+        assert_same(scene.run(), expected)
+
+
+def test_prefilled_in_chunks_or_decoded(device):
+    whole = make_scene([range(20)], [270], [30], device, BASE)
+    out, lse = whole.run()
+    for start, stop in ((0, 10), (15, 16), (16, 17), (17, 30)):
+        lengths, query_lens = np.array([240 + stop]), np.array([stop - start])
+        chunk = replace(whole, q=whole.q[start:stop], lengths=lengths, query_lens=query_lens)
+        assert_same(chunk.run(), (out[start:stop], lse[start:stop]))
+
+
+def test_the_planner_and_the_kernel_agree_on_longer_segments(kernels):
+    assert [segments.segment_start(at) for at in (255, 8191, 8703, 16383, 17407)] == [
+        0,
+        7936,
+        8192,
+        15872,
+        16384,
+    ]
+    scene = make_scene([range(600)], [9500], 1, kernels, BASE, window=1700)
+    split = scene.plan()
+    assert split._layout.slots == 5
+    assert_same(scene.run(split), scene.run(scene.plan(on_device=True)))
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_the_default_mode_repeats_its_bits_for_the_same_batch(kernels, on_device):
+    scene = batch_of(Model(), kernels)
+    assert_same(scene.run(scene.plan(on_device)), scene.run(scene.plan(on_device)))
