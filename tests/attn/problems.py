@@ -1,12 +1,16 @@
 """Small attention problems, in which everything that must not be read is poisoned."""
 
+import random
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 
 import kvgrove as kg
+from kvgrove.attn import divisions, planner
 from kvgrove.bench.batches import tree_batch
 from kvgrove.bench.reference import exact_attention, gather_and_sdpa, relative_error
 
@@ -91,11 +95,11 @@ def forests(draw, block_size, max_rows=12, max_growth=200):
 def tangles(draw, block_size, max_rows=10, max_tokens=200):
     """Tables that are no tree: rows part and meet again, and repeat their own blocks."""
     lengths = draw(st.lists(st.integers(0, max_tokens), min_size=1, max_size=max_rows))
-    random = np.random.default_rng(draw(st.integers(0, 2**16)))
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
     width = -(-max_tokens // block_size)
-    common = random.integers(0, 5, width)
+    common = rng.integers(0, 5, width)
     rows = [
-        np.where(random.random(width) < 2 / width, random.integers(0, 5, width), common).tolist()
+        np.where(rng.random(width) < 2 / width, rng.integers(0, 5, width), common).tolist()
         for _ in lengths
     ]
     return rows, lengths
@@ -103,3 +107,14 @@ def tangles(draw, block_size, max_rows=10, max_tokens=200):
 
 def batches(block_size, **options):
     return forests(block_size, **options) | tangles(block_size)
+
+
+@contextmanager
+def any_division(seed):
+    """Plans take any tiling that is on offer, and split it as far as they can, or not at all."""
+    pick, pace = random.Random(seed).choice, divisions.pace
+    whim = pick([{"step_us": 1e6}, {"step_us": 1e6}, {"slot_us": 1e6}])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(divisions, "pace", lambda *all: pace(*all)._replace(**whim))
+        patch.setattr(planner, "divide_for_gpu", lambda *all: pick([*divisions.candidates(*all)]))
+        yield

@@ -1,13 +1,11 @@
 """Features in combination, on random batches, against float64, however the plan is made."""
 
-import random
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvgrove.attn import divisions, planner
+from tests.attn.problems import any_division
 from tests.attn.scenes import Model, make_scene, ragged_batches
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -40,9 +38,7 @@ def draw_scene(data, model, device):
 @given(data=st.data(), seed=st.integers(0, 99), fixed=st.booleans())
 def test_planned_on_the_host(device, small_gpu, model, data, seed, fixed):
     scene = draw_scene(data, model, device)
-    with pytest.MonkeyPatch.context() as patch:
-        pick = random.Random(seed).choice
-        patch.setattr(planner, "divide_for_gpu", lambda *all: pick([*divisions.candidates(*all)]))
+    with any_division(seed):
         plan = scene.planner().plan(*scene.indices()) if fixed else scene.plan()
     scene.check(plan)
 

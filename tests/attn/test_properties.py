@@ -1,14 +1,11 @@
 """Random batches against float64, under every division that the cost model might choose."""
 
-import random
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvgrove.attn import divisions, planner
-from tests.attn.problems import batches, forests, make_problem
+from tests.attn.problems import any_division, batches, forests, make_problem
 
 SHAPES = {
     "llama": {"heads": (8, 2), "dim": 128, "block_size": 16},
@@ -23,9 +20,7 @@ SHAPES = {
 
 
 def any_plan(problem, seed):
-    with pytest.MonkeyPatch.context() as patch:
-        pick = random.Random(seed).choice
-        patch.setattr(planner, "divide_for_gpu", lambda *all: pick([*divisions.candidates(*all)]))
+    with any_division(seed):
         return problem.plan()
 
 

@@ -18,6 +18,7 @@ _BYTES_PER_US = 22_400  # from memory to one multiprocessor, while all of them a
 _SMALL_STEP = 0.72  # the time of a step with half the usual 8,192 elements of K
 _ITEM_ELEMENTS = 12_288  # starting and finishing an item takes as long as this much of K
 _MERGE_BYTES_PER_US = 1_250_000  # of partial results, written and read again
+_NARROW_FAVOUR = 0.98  # they win ties, since a plan may meet an FP8 cache, which they read faster
 
 
 class Pace(NamedTuple):
@@ -32,27 +33,18 @@ class Pace(NamedTuple):
     token_us: float  # to read one from memory
     slot_us: float
     room: int  # the most queries in a band
-    places: tuple[int, ...]  # with 1, 2, ... `resident` programs on each multiprocessor
-
-    def predict(self, busiest: int, items: int, distinct: int, slots: float, depth: int) -> float:
-        crowd = min(max(items * self.crowd_per_item, 1), self.resident)
-        computing = busiest * self.step_us * (1 + self.crowding * (crowd - 1))
-        time: float = (computing**BLEND + (distinct * self.token_us) ** BLEND) ** (1 / BLEND)
-        if slots:
-            time += MERGE_US + slots * self.slot_us + depth * MERGE_US_PER_LINK
-        return self.start_us + time
+    places: int  # the items that run at once
 
 
 @lru_cache(maxsize=256)
 def pace(shape: TileShape, geometry: Geometry, gpu: Gpu) -> Pace:
-    elements = shape.step_tokens * geometry.padded_dim
-    start_us, step_us, crowding = (
-        (0, 0.9, 0.47) if shape.lanes == NARROW_LANES else (0.2, 0.94, 0.34)
-    )
+    elements, narrow = shape.step_tokens * geometry.padded_dim, shape.lanes == NARROW_LANES
+    start_us, step_us, crowding = (0.0, 0.9, 0.47) if narrow else (0.2, 0.94, 0.34)
     if geometry.latent:
-        step_us *= 1.6
+        step_us *= 1.5 if narrow else 2.1
     elif elements < 8192:
         step_us *= _SMALL_STEP
+    token_us = geometry.token_bytes / (_BYTES_PER_US * gpu.multiprocessors)
     return Pace(
         start_us,
         step_us,
@@ -60,8 +52,8 @@ def pace(shape: TileShape, geometry: Geometry, gpu: Gpu) -> Pace:
         crowd_per_item=shape.programs_per_item(geometry) / gpu.multiprocessors,
         resident=shape.resident,
         overhead=max(_ITEM_ELEMENTS // elements, 1),
-        token_us=geometry.token_bytes / (_BYTES_PER_US * gpu.multiprocessors),
+        token_us=token_us * (_NARROW_FAVOUR if narrow else 1),
         slot_us=4 * geometry.q_heads * geometry.head_dim / _MERGE_BYTES_PER_US,
         room=shape.room(geometry),
-        places=tuple(shape.places(geometry, gpu, 1 + more) for more in range(shape.resident)),
+        places=shape.places(geometry, gpu),
     )

@@ -94,9 +94,8 @@ def _configure(recipe: Recipe, gpu: Gpu) -> Constants:
     geometry, rules, shape = recipe
     places = shape.places(geometry, gpu)
     return Constants(
-        *rules,
-        *pace(shape, geometry, gpu)[:-1],
-        places=places,
+        **rules._asdict(),
+        **pace(shape, geometry, gpu)._asdict(),
         block_size=geometry.block_size,
         anchor_tokens=rules.anchor_tokens(geometry.block_size),
         step_tokens=shape.step_tokens,

@@ -7,15 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kvgrove.attn.cost import SHORT_READ_US, Pace, pace
+from kvgrove.attn.dealing import NEVER, best_deal, deal_bands, predict
 from kvgrove.attn.forest import Forest
 from kvgrove.attn.native import Ints
-from kvgrove.attn.schedule import deal_bands
 from kvgrove.attn.segments import split_at_segments, whole_segments
 from kvgrove.attn.shapes import Geometry, Gpu, Rules, TileShape, tile_shapes
 from kvgrove.attn.tables import step_width
 from kvgrove.attn.tiles import Queries, Tiling, find_walks, tile, write_steps
-
-_NEVER = 2**40  # a share of steps that no band reaches
 
 
 class SortedBatch(NamedTuple):
@@ -48,13 +46,13 @@ class Division(NamedTuple):
 
 def slot_budget(speed: Pace, rules: Rules) -> int:
     """The most slots that a plan may use: a few bands' worth for each place."""
-    return (8 if rules.deterministic else 4) * speed.places[-1] * speed.room
+    return (8 if rules.deterministic else 4) * speed.places * speed.room
 
 
 def divide_for_twin(batch: SortedBatch, shape: TileShape) -> Division:
     """PyTorch runs one thing at a time, so the bands are as wide as can be and stay whole."""
     tiling = tile(batch.queries, batch.walks(shape), shape, shape.room(batch.geometry))
-    return Division(tiling, deal_bands(tiling.bands, 1, _NEVER, 0)[0])
+    return Division(tiling, deal_bands(tiling.bands, 1, NEVER, 0)[0])
 
 
 def divide_for_gpu(batch: SortedBatch, gpu: Gpu, shape: TileShape | None = None) -> Division:
@@ -67,7 +65,7 @@ def candidates(batch: SortedBatch, gpu: Gpu, only: TileShape | None = None) -> I
     shape, may_split = only or wide, not rules.deterministic
     speed = pace(shape, geometry, gpu)
     tiling = tile(queries, batch.walks(shape), shape, speed.room, pack=may_split)
-    yield from _deal(tiling, batch, speed, may_split)
+    yield _deal(tiling, batch, speed, may_split)
 
     # Narrow tiles start sooner and do less arithmetic, but repeat more of what is shared.
     short = forest.distinct * speed.token_us < SHORT_READ_US
@@ -79,40 +77,29 @@ def candidates(batch: SortedBatch, gpu: Gpu, only: TileShape | None = None) -> I
         narrower = tile(queries, walks, narrow, narrow.room(geometry))
         if narrower.work * narrow.step_tokens <= 1.25 * tiling.work * wide.step_tokens:
             tiling, speed = narrower, pace(narrow, geometry, gpu)
-            yield from _deal(tiling, batch, speed, may_split)
+            yield _deal(tiling, batch, speed, may_split)
 
     # Bands with fewer queries than fit can fill the GPU with no splits, and so with no merge.
-    room = -(-len(queries.table) // speed.places[:2][-1])
+    room = -(-len(queries.table) // max(speed.places * min(speed.resident, 2) // speed.resident, 1))
     if 0 < room < speed.room:
         thinner = tile(queries, tiling.walks, tiling.shape, room, pack=may_split)
-        yield from _deal(thinner, batch, speed, may_split=False)
+        yield _deal(thinner, batch, speed, may_split=False)
 
 
-def _deal(tiling: Tiling, batch: SortedBatch, speed: Pace, may_split: bool) -> Iterator[Division]:
-    """The bands left whole, then dealt out evenly to 1, 2, ... programs on each multiprocessor."""
-    forest, bands, tokens = batch.forest, len(tiling.bands), len(batch.queries.table)
-    deals = [(speed.places[-1], _NEVER)]
-    for places in speed.places if may_split else ():
-        if bands < places or places == speed.places[-1]:
-            deals.append((places, -(-(tiling.work + speed.overhead * bands) // places)))
-
-    for places, share in deals:
-        pieces, busiest, cuts, deepest = deal_bands(tiling.bands, places, share, speed.overhead)
-        split, slots = min(cuts, bands), 0.0
-        most_slots = (split + cuts) * speed.room
-        if cuts:
-            # A split band needs a slot for each query, and another for each that a cut crosses.
-            seen = forest.attended * tokens / len(forest.rows) / tiling.shape.step_tokens
-            slots = split * tokens / bands + cuts * min(seen / tiling.work, speed.room)
-        if most_slots <= slot_budget(speed, batch.rules):
-            time = speed.predict(busiest, len(pieces), forest.distinct, slots, deepest)
-            yield Division(tiling, pieces, most_slots, time)
+def _deal(tiling: Tiling, batch: SortedBatch, speed: Pace, may_split: bool) -> Division:
+    forest, tokens = batch.forest, len(batch.queries.table)
+    walked = len(forest.rows) * tiling.work * tiling.shape.step_tokens
+    crossing = forest.attended * tokens / max(walked, 1)
+    budget = slot_budget(speed, batch.rules) if may_split else 0
+    return Division(
+        tiling, *best_deal(tiling.bands, speed, forest.distinct, tokens, crossing, budget)
+    )
 
 
 def _deal_segments(whole: Tiling, batch: SortedBatch, speed: Pace) -> Iterator[Division]:
     """Every band cut into its segments, then only the bands that are longer than a share."""
     _, forest, queries, geometry, rules = batch
-    step_tokens, places = whole.shape.step_tokens, speed.places[-1]
+    step_tokens, places = whole.shape.step_tokens, speed.places
     walks = whole_segments(whole.walks, step_tokens)
     tiling = tile(queries, walks, whole.shape, speed.room, pack=False)
     steps = np.empty((tiling.steps, step_width(step_tokens, geometry.block_size)), np.int32)
@@ -121,6 +108,6 @@ def _deal_segments(whole: Tiling, batch: SortedBatch, speed: Pace) -> Iterator[D
         pieces, slots, deepest = split_at_segments(tiling.bands, steps, step_tokens, longest)
         if 0 < slots <= slot_budget(speed, rules):
             as_bands = np.ascontiguousarray(pieces[:, 1:])
-            dealt, busiest, _, _ = deal_bands(as_bands, places, _NEVER, speed.overhead)
-            time = speed.predict(busiest, len(pieces), forest.distinct, slots, deepest)
+            dealt, busiest, _, _ = deal_bands(as_bands, places, NEVER, speed.overhead)
+            time = predict(speed, busiest, len(pieces), forest.distinct, float(slots), deepest)
             yield Division(tiling, pieces[dealt[:, 0]], slots, time)

@@ -60,7 +60,7 @@ def write_plan(
     tables.header[HEADER_TOKENS] = tokens
 
     if fixed is None:
-        launch = [len(pieces), merges, slots, depth, tokens, tokens, forest.max_block]
+        launch = [len(pieces), merges, slots, depth, False, tokens, tokens, forest.max_block]
         layout = Layout._make(offsets + launch)
     else:
         overhead = pace(tiling.shape, geometry, H100).overhead

@@ -25,7 +25,7 @@ Form = tuple[int, tuple[int, ...]]  # a cache's width and strides
 
 
 class Constants(NamedTuple):
-    """What `attend_items` and `merge_slots` are compiled for. No batch changes any of it."""
+    """What `attend_items` is compiled for. No batch changes any of it."""
 
     q_heads: int
     group: int
@@ -40,6 +40,7 @@ class Constants(NamedTuple):
     capped: bool
     windowed: bool
     deterministic: bool
+    fixed: bool  # whether the launch is: programs then follow chains, and trust no index
     lanes: int
     lanes_per_query: int
     programs_per_group: int
@@ -50,6 +51,17 @@ class Constants(NamedTuple):
     stages: int
     slot_width: int  # floats in one query's partial result
     overlap: bool  # whether a kernel may start before the last has finished
+
+
+class MergeConstants(NamedTuple):
+    """What `merge_slots` is compiled for. No tile shape changes any of it."""
+
+    q_heads: int
+    group: int
+    v_dim: int
+    fp8: str | None
+    slot_width: int
+    overlap: bool
 
 
 class PairConstants(NamedTuple):
@@ -69,12 +81,19 @@ def attend(call: Call, plan: Plan) -> None:
     if tokens == 0:
         return
     forms = [None if cache is None else (cache.shape[3], cache.stride()) for cache in (k, v, k_pe)]
-    constants, options = _configure(
-        plan._recipe, describe_gpu(device), q.itemsize, k.dtype, bool(softcap), *forms
+    constants, merging, options = _configure(
+        plan._recipe,
+        describe_gpu(device),
+        q.itemsize,
+        k.dtype,
+        bool(softcap),
+        bool(layout.fixed),
+        *forms,
     )
     blocks = min(cache.shape[0] for cache in (k, v, k_pe) if cache is not None)
     if constants.fp8:
-        k, v, k_pe = (None if cache is None else cache.view(torch.uint8) for cache in (k, v, k_pe))
+        k = k.view(torch.uint8)
+        v, k_pe = (None if cache is None else cache.view(torch.uint8) for cache in (v, k_pe))
     buffer = plan._buffer.to(device)
     if q.is_cuda and torch._C._cuda_getCurrentRawStream(device.index) != plan._stream:
         buffer.record_stream(torch.cuda.current_stream(device))  # in case the plan is freed first
@@ -97,7 +116,7 @@ def attend(call: Call, plan: Plan) -> None:
     )
 
     depth = layout.merge_depth
-    if depth < 0:  # a guess that holds for a graph: full bands, dealt evenly to all the places
+    if layout.fixed:  # a guess that holds for a graph: full bands, dealt evenly to all the places
         depth = layout.places * plan._recipe.shape.room(plan._recipe.geometry) // tokens
     floats, unroll = next(shape for most, shape in MERGE_SHAPES.items() if depth <= most)
     heads = max(floats // padded_width(constants.v_dim), 1)
@@ -106,7 +125,7 @@ def attend(call: Call, plan: Plan) -> None:
         (min(layout.merges, tokens), -(-constants.q_heads // heads), 1),
         (partial, out, lse, sinks, v_scales, buffer),
         (layout.merges_at, layout.sources_at, tokens, lse_stride, v_scale.stride, v_scale.number),
-        (out.stride(), constants, heads, unroll),
+        (out.stride(), merging, heads, unroll),
         launch_pdl=constants.overlap,
         enable_fp_fusion=False,
     )
@@ -138,21 +157,27 @@ def _configure(
     itemsize: int,
     stored: torch.dtype,
     capped: bool,
+    fixed: bool,
     k: Form,
     v: Form | None,
     pe: Form | None,
-) -> tuple[Constants, dict[str, int]]:
+) -> tuple[Constants, MergeConstants, dict[str, int]]:
     """The kernels' constants, and the compiler's options for `attend_items`."""
     geometry, rules, shape = recipe
     v, pe = v or k, pe or (0, ())
     shape = _adapt(shape, itemsize, wide_values=padded_width(v[0]) > geometry.padded_dim)
     constants = Constants(
-        *(geometry.q_heads, geometry.group, geometry.block_size),
-        *(*k, *v, *pe),
+        geometry.q_heads,
+        geometry.group,
+        geometry.block_size,
+        *k,
+        *v,
+        *pe,
         fp8=_FP8_NAMES.get(stored),
         capped=capped,
         windowed=rules.window < NO_WINDOW,
         deterministic=bool(rules.deterministic),
+        fixed=fixed,
         lanes=shape.lanes,
         lanes_per_query=shape.lanes_per_query(geometry),
         programs_per_group=shape.programs_per_group(geometry),
@@ -171,7 +196,8 @@ def _configure(
         "launch_pdl": constants.overlap,
         "enable_fp_fusion": False,
     }
-    return constants, options
+    merging = MergeConstants._make(getattr(constants, name) for name in MergeConstants._fields)
+    return constants, merging, options
 
 
 def _adapt(shape: TileShape, itemsize: int, wide_values: bool) -> TileShape:

@@ -127,7 +127,7 @@ def fixed_layout(recipe: Recipe, capacity: Capacity, gpu: Gpu | None) -> Layout:
     items = capacity.bands(recipe) + 2 * places + slots
     offsets = place_tables(items, tokens, merges, slots, (steps + 1) * recipe.step_width)
     check_plan_size(offsets[-1], f"{rows:,} rows of up to {row_tokens:,} tokens")
-    return Layout._make([*offsets, places, merges, slots, -1, 0, tokens, -1])
+    return Layout._make([*offsets, places, merges, slots, 0, True, 0, tokens, -1])
 
 
 def check_plan_size(words: int, cause: str) -> None:

@@ -20,40 +20,7 @@ from kvgrove.attn.tables import (
     QUERY_TOKEN,
     STEP_MASK,
 )
-from kvgrove.attn.tiles import BAND_FIRST_STEP, BAND_QUERIES, BAND_QUERY, BAND_STEPS
-
-
-@native
-def deal_bands(bands: Ints, places: int, share: int, overhead: int) -> tuple[Ints, int, int, int]:
-    """Deal the bands out to `places` programs that run at once, about `share` steps to each.
-
-    The longest remaining work goes to the idlest place, and is cut where that place is full.
-    Starting an item costs `overhead` steps. Equal bands are cut at equal positions, so they read
-    a common prefix at the same time, and L2 serves all of them but one.
-
-    Returns the pieces in the order in which they would start, as (band, first step, steps); the
-    load of the busiest place; the number of cuts; and the most cuts in one band.
-    """
-    waiting = [(-bands[band, BAND_STEPS], band) for band in range(len(bands))]
-    heapq.heapify(waiting)
-    loads = [0] * places
-    least = max(min(overhead, share // 2), 1)
-    pieces = []
-    cuts = np.zeros(len(bands) + 1, np.int64)
-    while waiting:
-        negated, band = heapq.heappop(waiting)
-        left, steps = -negated, max(share - loads[0], least)
-        if left - steps < least:
-            steps = left
-        else:
-            heapq.heappush(waiting, (steps - left, band))
-            cuts[band] += 1
-        heapq.heapreplace(loads, loads[0] + steps + overhead)
-        pieces.append((band, bands[band, BAND_FIRST_STEP] + bands[band, BAND_STEPS] - left, steps))
-    table = np.empty((len(pieces), 3), np.int64)
-    for index, piece in enumerate(pieces):
-        table[index] = piece
-    return table, max(loads), cuts.sum(), cuts.max()
+from kvgrove.attn.tiles import BAND_QUERIES, BAND_QUERY, BAND_STEPS
 
 
 @native_leaf
@@ -106,7 +73,8 @@ def write_merges(merges: Ints, sources: Ints, items: Ints, queries: Ints) -> tup
             counts[item[ITEM_QUERY] + query] += 1 if item[ITEM_SLOT] >= 0 else -1
     cursors = np.empty(len(queries), np.int64)
     merged = listed = deepest = 0
-    for query, count in enumerate(counts):
+    for query in range(len(queries)):
+        count = counts[query]
         if count >= 0:
             merge = merges[merged]
             merge[MERGE_TOKEN] = queries[query, QUERY_TOKEN]

@@ -106,10 +106,9 @@ class TileShape(NamedTuple):
         """The most queries in a band."""
         return min(self.lanes // self.lanes_per_query(geometry), MAX_BAND_QUERIES)
 
-    def places(self, geometry: Geometry, gpu: Gpu, resident: int | None = None) -> int:
-        """How many items run at once, with `resident` programs on each multiprocessor."""
-        programs = (resident or self.resident) * gpu.multiprocessors
-        return max(programs // self.programs_per_item(geometry), 1)
+    def places(self, geometry: Geometry, gpu: Gpu) -> int:
+        """How many items run at once."""
+        return max(self.resident * gpu.multiprocessors // self.programs_per_item(geometry), 1)
 
 
 NARROW_LANES = 16

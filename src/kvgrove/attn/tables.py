@@ -52,7 +52,8 @@ class Layout(NamedTuple):
     places: int  # the first so many items each start a program
     merges: int  # the entries that a launch looks at
     slots: int
-    merge_depth: int  # the most slots in one merge, or -1 if that can change under a graph
+    merge_depth: int  # the most slots in one merge, unless the layout is fixed
+    fixed: bool  # whether it serves any batch within a capacity
     least_tokens: int  # that q may have
     most_tokens: int
     max_block: int  # the largest block id in use; -1 if there is none, or only the GPU knows

@@ -90,15 +90,19 @@ def attend(call: Call, plan: Plan) -> None:
         for query, (first, last) in enumerate(seen.tolist(), run.start):
             if first < last:
                 own = queries[:, :, query * group : (query + 1) * group]
-                alone = (own, keys[:, :, first:last], values[:, :, first:last])
-                fresh = (part.clone(memory_format=torch.contiguous_format) for part in alone)
-                add(query, query + 1, _dense(*fresh, None, call))  # type: ignore[call-arg]
+                k, v = (_fresh(each[:, :, first:last]) for each in (keys, values))
+                add(query, query + 1, _dense(_fresh(own), k, v, None, call))
 
-    for target, result, spare in ((call.out, outs, 0), (call.lse, lses, -math.inf)):
+    for target, sorted_, spare in ((call.out, outs, 0), (call.lse, lses, -math.inf)):
         if target is not None:
-            by_token = result[0].to(target.dtype).unflatten(1, (len(order), group)).transpose(0, 1)
+            by_token = sorted_[0].to(target.dtype).unflatten(1, (len(order), group)).transpose(0, 1)
             target.index_copy_(0, order, by_token.flatten(1, 2))
             target[len(order) :] = spare
+
+
+def _fresh(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense copy, whose alignment and strides say nothing of where it came from."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _hidden_keys(seen: Ints, tokens: int, group: int, device: torch.device) -> torch.Tensor | None:

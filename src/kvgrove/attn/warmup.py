@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,7 +60,7 @@ def warmup(
     elif caches is None:
         caches = (zeros(1, block_size, num_kv_heads, head_dim),) * 2
 
-    attend: Callable[..., tuple[Tensor, Tensor]]
+    attend: Callable[..., Any]
     if caches[0].ndim == 3:
         q_nope, q_pe = (zeros(1, num_q_heads, cache.shape[-1]) for cache in caches)
         attend = partial(mla_attention, q_nope, q_pe, *caches)
@@ -73,17 +74,23 @@ def warmup(
 
 def _plans_of_every_kind(geometry: Geometry, rules: Rules, device: torch.device) -> Iterator[Plan]:
     """Plans for one row of one token that between them use every loop and binary."""
-    gpu = gpu_for(device)
+    gpu, size = gpu_for(device), Capacity(1, 1, 1)
     shapes = tile_shapes(geometry.padded_dim, gpu) if gpu else (twin_shape(rules),)
+    fixed = blank_plan(Recipe(geometry, rules, shapes[0]), size, gpu, (device,))
+    table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    if gpu and plans_on_device(table, device):
+        given = check_device_batch(table, [1], None, geometry.block_size, rules.causal)
+        plan_on_device(fixed, given, size, gpu)
+    for kind in (np.int32, np.int64):  # Numba compiles for each
+        batch = sort_batch(np.zeros((1, 1), kind), [1], [1], geometry, rules)
+        yield plan_on_host(fixed, batch, gpu)
+
     for shape in shapes[: 1 if rules.deterministic else None]:
-        recipe, size = Recipe(geometry, rules, shape), Capacity(1, 1, 1)
-        plan = blank_plan(recipe, size, gpu, (device,))
-        table = torch.zeros(1, 1, dtype=torch.int32, device=device)
-        if gpu and plans_on_device(table, device):
-            given = check_device_batch(table, [1], None, geometry.block_size, rules.causal)
-            plan_on_device(plan, given, size, gpu)
-        for kind in (np.int32, np.int64):  # Numba compiles for each
-            plan_on_host(plan, sort_batch(np.zeros((1, 1), kind), [1], [1], geometry, rules), gpu)
+        plan = plan_on_host(
+            blank_plan(Recipe(geometry, rules, shape), size, gpu, (device,)), batch, gpu
+        )
         for depth in MERGE_SHAPES:
-            plan._describe(plan._layout._replace(merge_depth=depth), plan.stats)
+            plan._describe(
+                plan._layout._replace(merge_depth=depth, fixed=False, places=1), plan.stats
+            )
             yield plan

@@ -51,8 +51,8 @@ def measure(batch: Batch, workload: Workload, seed: int) -> Result:
 
     contenders: dict[str, Attend] = {"kvgrove": partial(workload.attend, plan)}
     if device.type == "cpu" and not (workload.fp8 or workload.geometry.latent):
-        rows = {"table": batch.table, "lengths": batch.lengths}
-        contenders["sdpa"] = partial(gather_and_sdpa, **rows, query_lens=workload.query_lens(batch))
+        rows = (batch.table, batch.lengths, workload.query_lens(batch))
+        contenders["sdpa"] = lambda q, k, v: gather_and_sdpa(q, k, v, *rows)
     else:
         contenders["unshared"] = partial(workload.attend, make_plan(share=False))
     peers = flashinfer_backends(batch, workload)

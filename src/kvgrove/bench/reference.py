@@ -55,8 +55,9 @@ def gather_and_sdpa(
 ) -> Tensor:
     """The output in q's dtype, from PyTorch's own attention."""
     out = q.new_zeros(*q.shape[:2], v_cache.shape[-1])
-    for tokens, *operands, seen in _gather_rows(q, k_cache, v_cache, table, lengths, query_lens):
-        result = scaled_dot_product_attention(*(each[None] for each in operands), attn_mask=seen)
+    rows = _gather_rows(q, k_cache, v_cache, table, lengths, query_lens)
+    for tokens, queries, keys, values, seen in rows:
+        result = scaled_dot_product_attention(queries[None], keys[None], values[None], seen)
         out[tokens] = _by_token(result[0], tokens)
     return out
 
@@ -83,7 +84,7 @@ def _gather_rows(
     _, block_size, kv_heads, _ = k_cache.shape
     ids = torch.as_tensor(np.asarray(table), dtype=torch.int64, device=q.device)
     sizes = np.asarray(lengths).tolist()
-    counts = np.broadcast_to(np.asarray(query_lens), len(sizes))
+    counts = np.broadcast_to(np.asarray(query_lens, np.int64), len(sizes))
     for row, (length, count, end) in enumerate(zip(sizes, counts, counts.cumsum(), strict=True)):
         if not (length and count):
             continue
@@ -108,4 +109,6 @@ def _gather_rows(
 
 def _by_token(result: Tensor, tokens: slice) -> Tensor:
     """From [kv_heads, lanes, ...] to [tokens, q_heads, ...]."""
-    return result.unflatten(1, (tokens.stop - tokens.start, -1)).transpose(0, 1).flatten(1, 2)
+    return (
+        torch.unflatten(result, 1, (tokens.stop - tokens.start, -1)).transpose(0, 1).flatten(1, 2)
+    )

@@ -29,7 +29,7 @@ from kvgrove.attn.kernels.fields import (
 )
 from kvgrove.attn.kernels.loads import load_cache, read_step
 from kvgrove.attn.kernels.softmax import LOG2_E, LOWEST, absorb, empty_state, tanh
-from kvgrove.runtime.kernels import narrow
+from kvgrove.runtime.kernels import INTERPRETED, narrow
 
 _SCALE_STRIDES = ("k_scale_stride", "v_scale_stride")
 
@@ -73,25 +73,43 @@ def attend_items(
     v_scales = (v_scales_ptr, v_scale_stride, v_scale)
     outputs = (out_ptr, out_strides, lse_ptr, lse_stride, tokens, sinks_ptr, v_scales)
 
+    tables = (plan_ptr + queries_at, plan_ptr + steps_at)
     index = tl.program_id(0) // C.programs_per_item
-    while tl.condition(index >= 0, disable_licm=True):  # hoisted addresses would be spilled
-        item = plan_ptr + HEADER_WIDTH + index * ITEM_WIDTH
-        start, stop = tl.load(item + ITEM_START), tl.load(item + ITEM_STOP)
-        band = plan_ptr + queries_at + tl.load(item + ITEM_QUERY) * QUERY_WIDTH
-        work = (item, band, plan_ptr + steps_at)
-        index = tl.load(item + ITEM_NEXT)
-        if start == stop:  # a fixed launch has places that a small batch leaves idle
-            await_inputs(C.overlap)
-        else:
-            state = _attend(inputs, work, start, stop, C, ALONE=False)
-            if tl.sum(tl.sum(state[2], 1), 0) * 0.0 == 0:
-                _store(outputs, partial_ptr, work, state, start, stop, C)
+    if C.fixed:
+        # Addresses hoisted out of this loop would only be spilled.
+        while index >= 0 if INTERPRETED else tl.condition(index >= 0, disable_licm=True):
+            item = plan_ptr + HEADER_WIDTH + index * ITEM_WIDTH
+            index = tl.load(item + ITEM_NEXT)
+            if tl.load(item + ITEM_STOP) == 0:  # a place that a small batch leaves idle
+                await_inputs(C.overlap)
             else:
-                # Queries share a matrix product, and 0 x NaN is NaN. So once anything is not
-                # finite, each is done again, alone with its keys. A healthy one gets the same bits.
-                for query in range(start, stop):
-                    state = _attend(inputs, work, query, query + 1, C, ALONE=True)
-                    _store(outputs, partial_ptr, work, state, query, query + 1, C)
+                _run_item(inputs, outputs, partial_ptr, tables, item, C)
+    else:
+        _run_item(
+            inputs, outputs, partial_ptr, tables, plan_ptr + HEADER_WIDTH + index * ITEM_WIDTH, C
+        )
+
+
+@triton.jit
+def _run_item(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    partial_ptr: tl.tensor,
+    tables: tl.tuple,
+    item: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    start, stop = tl.load(item + ITEM_START), tl.load(item + ITEM_STOP)
+    work = (item, tables[0] + tl.load(item + ITEM_QUERY) * QUERY_WIDTH, tables[1])
+    state = _attend(inputs, work, start, stop, C, ALONE=False)
+    if tl.sum(tl.sum(state[2], 1), 0) * 0.0 == 0:
+        _store(outputs, partial_ptr, work, state, start, stop, C)
+    else:
+        # Queries share a matrix product, and 0 x NaN is NaN. So once anything is not finite, each
+        # is done again, alone with its own keys. A healthy one gets the bits it would have had.
+        for query in range(start, stop):
+            state = _attend(inputs, work, query, query + 1, C, ALONE=True)
+            _store(outputs, partial_ptr, work, state, query, query + 1, C)
 
 
 @triton.jit
@@ -132,7 +150,8 @@ def _attend(
     next_mask, next_position, next_block = read_step(step, C)
     await_inputs(C.overlap)
 
-    used &= source < tokens
+    if C.fixed:
+        used &= source < tokens
     q_at, q_mask = vectors(q_ptr, source, head, used, C.k_dim, *q_strides)
     q = tl.load(q_at, mask=q_mask, other=0.0)  # [lanes, k_dim]
     if q_pe_ptr is not None:
@@ -159,10 +178,9 @@ def _attend(
         next_step = step + tl.minimum(turn, steps - 1) * advance
         next_mask, next_position, next_block = read_step(next_step, C)
 
-        first, last = mask & 255, mask >> 8 & 255
-        sees = (first <= query) & (query < last)
         live = _live_tokens(mask, position, band, start, C, ALONE)
-        live &= block.to(tl.uint32).broadcast_to(C.step_tokens) < blocks.to(tl.uint32)
+        if C.fixed:  # the host may never have seen these ids
+            live &= block.to(tl.uint32).broadcast_to(C.step_tokens) < blocks.to(tl.uint32)
         place = (block, position, kv_head, live)
         k = load_cache(k_ptr, place, q.dtype, tl.constexpr(C.k_strides), C.k_dim, C)
         if v_ptr is None:
@@ -178,19 +196,21 @@ def _attend(
         if C.capped:
             scores = tanh(scores * inner_scale)
 
-        if (first > start) | (last < stop) | (position < all_from) | (position > all_until):
+        if (position < all_from) | (position > all_until):
             token = tl.arange(0, C.step_tokens)[None, :]
-            visible = token < tl.where(sees, key_stop - position, 0)[:, None]
+            visible = token < (key_stop - position)[:, None]
             if C.windowed:
                 visible &= token >= (key_start - position)[:, None]
             scores = tl.where(visible, scores, -float("inf"))
 
+        # A query's row has all of a step or none of it, so that mask is one term in the exponent.
+        sees = ((mask & 255) <= query) & (query < (mask >> 8 & 255))
         if C.deterministic and _starts_segment(position):
             folded = absorb(folded, (tl.where(sees, peak, -float("inf")), total, acc))
             peak, total = tl.where(sees, LOWEST, peak), tl.where(sees, 0.0, total)
             acc *= tl.where(sees, 0.0, 1.0)[:, None]
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
+        new_peak = tl.where(sees, tl.maximum(peak, tl.max(scores, 1) * scale), peak)
+        weights = tl.exp2(tl.fma(scores, scale, tl.where(sees, -new_peak, -float("inf"))[:, None]))
         decay = tl.exp2(peak - new_peak)
         total = tl.fma(total, decay, tl.sum(weights, 1))
         acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None])

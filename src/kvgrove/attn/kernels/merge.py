@@ -33,7 +33,7 @@ def merge_slots(
     v_scale_stride: tl.int32,
     v_scale: tl.float32,
     out_strides: tl.tuple,
-    C: tl.constexpr,  # a launch.Constants
+    C: tl.constexpr,  # a launch.MergeConstants
     HEADS: tl.constexpr,  # that one program merges
     UNROLL: tl.constexpr,  # slots loaded at once
 ) -> None:

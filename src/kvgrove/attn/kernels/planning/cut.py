@@ -85,7 +85,7 @@ def _offer(best: tl.tuple, fits: tl.tensor, cost: tl.tensor, start: tl.tensor) -
 @triton.jit
 def _mark_tiles(rows: tl.tuple, count: tl.tensor) -> None:
     """Follow the best starts back from the last row, and tell each row its tile."""
-    start, stop = count, count
+    start, stop = count, count  # of the tile that holds the first row of the chunk after this one
     for done in range(0, count, CHUNK):
         base = tl.maximum(count - done - CHUNK, 0)
         row = base + tl.arange(0, CHUNK)
@@ -93,8 +93,11 @@ def _mark_tiles(rows: tl.tuple, count: tl.tensor) -> None:
         best = read(rows, scratch.ROW_BEST_START, row, real)
         starts, stops = row * 0 + start, row * 0 + stop
         while start > base:
-            start, stop = _pick(best, row == start - 1), start
-            starts, stops = tl.where(row < stop, start, starts), tl.where(row < stop, stop, stops)
+            earlier = row < start
+            stops = tl.where(earlier, start, stops)
+            start = _pick(best, row == start - 1)
+            starts = tl.where(earlier, start, starts)
+        stop = _pick(stops, row == base)
         tl.store(at(rows, scratch.ROW_TILE_START, row), starts, mask=real)
         tl.store(at(rows, scratch.ROW_TILE_STOP, row), stops, mask=real)
 

@@ -31,7 +31,7 @@ def deal_bands(
     band_stride: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One program works out one candidate, and predicts its time as `cost.Pace` does."""
+    """One program works out one candidate, and predicts its time as `dealing.predict` does."""
     candidate, bands = tl.program_id(0), (bands_ptr, band_stride)
     total = tl.load(at((rows_ptr, count + 1), scratch.ROW_FIRST_BAND, count))
     work = tl.load(at(bands, scratch.BAND_WORK, total))

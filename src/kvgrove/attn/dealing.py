@@ -1,0 +1,82 @@
+"""Deals bands out to the programs that run at once, and predicts how long that takes."""
+
+import heapq
+
+import numpy as np
+
+from kvgrove.attn.cost import BLEND, MERGE_US, MERGE_US_PER_LINK, Pace
+from kvgrove.attn.native import Ints, native
+from kvgrove.attn.tiles import BAND_FIRST_STEP, BAND_STEPS
+
+NEVER = 2**40  # a share of steps that no band reaches
+
+
+@native
+def deal_bands(bands: Ints, places: int, share: int, overhead: int) -> tuple[Ints, int, int, int]:
+    """Deal the bands out to `places` programs that run at once, about `share` steps to each.
+
+    The longest remaining work goes to the idlest place, and is cut where that place is full.
+    Starting an item costs `overhead` steps. Equal bands are cut at equal positions, so they read
+    a common prefix at the same time, and L2 serves all of them but one.
+
+    Returns the pieces in the order in which they would start, as (band, first step, steps); the
+    load of the busiest place; the number of cuts; and the most cuts in one band.
+    """
+    waiting = [(-bands[band, BAND_STEPS], band) for band in range(len(bands))]
+    heapq.heapify(waiting)
+    loads = [0] * places
+    least = max(min(overhead, share // 2), 1)
+    pieces = []
+    cuts = np.zeros(len(bands) + 1, np.int64)
+    while waiting:
+        negated, band = heapq.heappop(waiting)
+        left, steps = -negated, max(share - loads[0], least)
+        if left - steps < least:
+            steps = left
+        else:
+            heapq.heappush(waiting, (steps - left, band))
+            cuts[band] += 1
+        heapq.heapreplace(loads, loads[0] + steps + overhead)
+        pieces.append((band, bands[band, BAND_FIRST_STEP] + bands[band, BAND_STEPS] - left, steps))
+    table = np.empty((len(pieces), 3), np.int64)
+    for index, piece in enumerate(pieces):
+        table[index] = piece
+    return table, max(loads), cuts.sum(), cuts.max()
+
+
+@native
+def best_deal(
+    bands: Ints, pace: Pace, distinct: int, tokens: int, crossing: float, budget: int
+) -> tuple[Ints, int, float]:
+    """The bands left whole, or dealt evenly to 1, 2, ... programs on each multiprocessor.
+
+    `crossing` is the queries that see an average step, and `budget` the most slots to use.
+    Returns the fastest deal's pieces, a bound on its slots, and its time.
+    """
+    count = len(bands)
+    work = bands[:, BAND_STEPS].sum() + pace.overhead * count
+    best, busiest, _, _ = deal_bands(bands, pace.places, NEVER, pace.overhead)
+    best_slots, best_us = 0, predict(pace, busiest, count, distinct, 0.0, 0)
+    for resident in range(1, pace.resident + 1 if budget else 0):
+        places = max(int(resident / pace.crowd_per_item + 1e-9), 1)
+        if count >= places and resident < pace.resident:
+            continue
+        pieces, busiest, cuts, depth = deal_bands(bands, places, -(-work // places), pace.overhead)
+        # A split band needs a slot for each query, and another for each that a cut crosses.
+        split = min(cuts, count)
+        slots = split * tokens / max(count, 1) + cuts * min(crossing, pace.room)
+        time = predict(pace, busiest, len(pieces), distinct, slots, depth)
+        if time < best_us and (split + cuts) * pace.room <= budget:
+            best, best_slots, best_us = pieces, (split + cuts) * pace.room, time
+    return best, best_slots, best_us
+
+
+@native
+def predict(pace: Pace, busiest: int, items: int, distinct: int, slots: float, depth: int) -> float:
+    """The time of a launch whose busiest place walks so many steps."""
+    crowd = min(max(items * pace.crowd_per_item, 1), pace.resident)
+    computing = busiest * pace.step_us * (1 + pace.crowding * (crowd - 1))
+    time: float = (computing**BLEND + (distinct * pace.token_us) ** BLEND) ** (1 / BLEND)
+    if slots:
+        time += MERGE_US + slots * pace.slot_us + depth * MERGE_US_PER_LINK
+    return pace.start_us + time
