@@ -1,16 +1,14 @@
 """Readers for public request traces, in the Mooncake and RAGPulse formats."""
 
-import json
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-MOONCAKE_CHUNK_TOKENS = 512
+from kvgrove.runtime.lines import parse_object, read_lines
 
-_LINE_END = re.compile(r"\r\n?|\n")
+MOONCAKE_CHUNK_TOKENS = 512
 
 # The parts of a RAGPulse prompt, in prompt order: its key, its table's file, that table's id key.
 _RAGPULSE_PARTS = (
@@ -129,29 +127,7 @@ def _find_trace(folder: Path) -> Path:
 
 
 def _read_lines(path: Path) -> Iterator[_Line]:
-    data = path.read_bytes()
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        number = len(_LINE_END.split(error.object[: error.start].decode(encoding)))
-        raise ValueError(f"{path}, line {number}: not UTF-8 text ({error.reason})") from None
-    for number, line in enumerate(_LINE_END.split(text), 1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        try:
-            fields = json.loads(line)
-        except json.JSONDecodeError as error:
-            problem = f"{error.msg} at column {error.colno}"
-            raise ValueError(
-                f"{place}: not JSON ({problem}); each line must be one object, got {line!r:.40}"
-            ) from None
-        except (ValueError, RecursionError) as error:  # too many digits, or too deeply nested
-            raise ValueError(f"{place}: {error}") from None
-        if not isinstance(fields, dict):
-            raise ValueError(f"{place}: expected a JSON object, got {type(fields).__name__}")
-        yield _Line(place, fields)
+    return (_Line(place, parse_object(place, line)) for place, line in read_lines(path))
 
 
 def _mooncake_chunks(line: _Line) -> tuple[Chunk, ...]:
