@@ -55,6 +55,11 @@ class CachedSequence:
         return f"CachedSequence({len(self)} tokens, {self._num_committed} committed)"
 
 
+def fill_in_last_token(sequence: CachedSequence, token: int) -> None:
+    """Give its value to a token that was appended before it was known, and is not committed yet."""
+    sequence._tokens[-1] = token
+
+
 @dataclass(frozen=True, eq=False)
 class Pin:
     """Keeps a prefix on the device until it is given to `unpin`."""

@@ -1,0 +1,1 @@
+"""Generation on transformers' own model classes."""

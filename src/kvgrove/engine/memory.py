@@ -1,0 +1,91 @@
+"""The KV tensors, and how many blocks there is room for."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvgrove.blocks.transfers import Transfer
+from kvgrove.cache_ops import copy_blocks, swap_blocks
+
+_HOST_SHARE = 0.25  # of free memory, for a model on the CPU
+_ASSUMED_HOST_BYTES = 2**33
+_GRAPH_AND_PLAN_BYTES = 2**29
+
+
+class Layer(NamedTuple):
+    """An attention layer. If it is latent, K is the latent and V the rotary part of the key."""
+
+    q_heads: int
+    kv_heads: int
+    k_dim: int
+    v_dim: int
+    window: int | None
+    latent: bool
+
+
+class KVCache:
+    """K and V for every layer, [blocks, block_size, kv_heads, dim], and the same on the host."""
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        dtype: torch.dtype,
+        device: torch.device,
+        block_size: int,
+        num_blocks: int,
+        num_host_blocks: int = 0,
+    ) -> None:
+        shapes = [(block_size, layer.kv_heads, layer.k_dim) for layer in layers]
+        shapes += [(block_size, layer.kv_heads, layer.v_dim) for layer in layers]
+        on_gpu = device.type == "cuda"
+        # On the CPU, pages that are never written take no memory.
+        make = torch.zeros if on_gpu else torch.empty
+        self.tensors = [make((num_blocks, *shape), dtype=dtype, device=device) for shape in shapes]
+        self.keys, self.values = self.tensors[: len(layers)], self.tensors[len(layers) :]
+        self._host = [
+            torch.empty((num_host_blocks, *shape), dtype=dtype, device="cpu", pin_memory=on_gpu)
+            for shape in (shapes if num_host_blocks else ())
+        ]
+
+    def run(self, transfers: Iterable[Transfer]) -> None:
+        for kind, listed in transfers:
+            pairs = upload(listed, self.tensors[0].device)
+            if kind == "copy":
+                copy_blocks(self.keys, self.values, pairs)
+                continue
+            for near, far in zip(self.tensors, self._host, strict=True):
+                source, target = (near, far) if kind == "swap_out" else (far, near)
+                swap_blocks(source, target, pairs)
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Queue a copy to `device`. PyTorch keeps the pinned memory until the copy has run."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def block_bytes(layers: Sequence[Layer], dtype: torch.dtype, block_size: int) -> int:
+    channels = sum(layer.kv_heads * (layer.k_dim + layer.v_dim) for layer in layers)
+    return block_size * channels * dtype.itemsize
+
+
+def working_bytes(config: Any, dtype: torch.dtype, max_tokens: int, max_rows: int) -> int:
+    """A generous estimate of a step's activations and logits."""
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    activations = max_tokens * (3 * inner + 8 * config.hidden_size) * dtype.itemsize
+    return int(activations + 16 * max_rows * config.vocab_size + _GRAPH_AND_PLAN_BYTES)
+
+
+def spare_bytes(device: torch.device, gpu_share: float, working: int) -> int:
+    """The memory that the cache may take."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(gpu_share * torch.cuda.mem_get_info(device)[0]) - working
+    report = Path("/proc/meminfo")
+    found = re.search(r"MemAvailable: *(\d+) kB", report.read_text()) if report.exists() else None
+    return int(_HOST_SHARE * (1024 * int(found[1]) if found else _ASSUMED_HOST_BYTES))

@@ -1,0 +1,29 @@
+"""A second view of a model, which can be rewired while the first is left as it is."""
+
+from copy import deepcopy
+from typing import Any
+
+from torch import nn
+
+
+def shadow(model: nn.Module, attention: str | None = None) -> Any:
+    """A copy of the modules and configs, in eval mode, that shares the model's weights.
+
+    It shares the very tables that hold them, so it also follows a weight that is replaced.
+    `attention` names the attention function of the copy.
+    """
+    configs: dict[int, Any] = {}
+
+    def copy(module: nn.Module) -> nn.Module:
+        twin = object.__new__(type(module))
+        children = {name: m if m is None else copy(m) for name, m in module._modules.items()}
+        fields = vars(twin)
+        fields.update(vars(module), _modules=children, training=False)
+        if "config" in fields:
+            fields["config"] = deepcopy(fields["config"], configs)
+        return twin
+
+    twin: Any = copy(model)
+    if attention is not None:
+        twin.config._attn_implementation = attention
+    return twin

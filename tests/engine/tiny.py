@@ -1,0 +1,125 @@
+"""Tiny models with random weights, and what transformers itself makes of them."""
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import kvgrove as kg
+
+VOCAB = 320
+END, IMAGE, VIDEO, VISION_START = range(256, 260)
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ p.text if p.type == 'text' else '<vision><image>' }}{% endfor %}"
+    "{% endif %}<end>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+_USUAL = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "bos_token_id": END,
+    "eos_token_id": END,
+    "pad_token_id": END,
+}
+_MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DEEPSEEK = _EXPERTS | {
+    **{"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 20},
+    **{"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1},
+    "first_k_dense_replace": 1,
+}
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_SHORT = {"rope_theta": 1e4, "original_max_position_embeddings": 32}
+_TOWER = {"depth": 1, "num_heads": 2, "patch_size": 2}
+
+FAMILIES = {
+    "llama": {"rope_parameters": _LLAMA3 | _SHORT},
+    "qwen2": _MIXED | {"use_sliding_window": True},
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": _EXPERTS | {"head_dim": 16, "num_experts": 4},
+    "mistral": {"sliding_window": 8},
+    "gemma2": _MIXED | {"head_dim": 16, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
+    "gemma3_text": _MIXED | {"head_dim": 16, "query_pre_attn_scalar": 9},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
+    "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": _YARN | _SHORT},
+    "qwen2_vl": _TOWER | {"embed_dim": 32, "hidden_size": 64},
+    "qwen2_5_vl": _TOWER | {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64},
+}
+
+
+def tiny(family, **changes):
+    torch.manual_seed(0)
+    settings, loader = FAMILIES.get(family, {}), transformers.AutoModelForCausalLM
+    if family.endswith("_vl"):
+        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+        settings = {
+            "text_config": _USUAL | {"rope_parameters": rope},
+            "vision_config": settings | {"initializer_range": 0.1},
+            **{"image_token_id": IMAGE, "video_token_id": VIDEO},
+            **{"vision_start_token_id": VISION_START, "vision_end_token_id": VISION_START},
+        }
+        loader = transformers.AutoModelForImageTextToText
+    elif family == "gemma3":
+        tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        settings = {
+            "text_config": _USUAL | FAMILIES["gemma3_text"],
+            "vision_config": tower | {"num_attention_heads": 2},
+        }
+    else:
+        settings = _USUAL | settings
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    model = loader.from_config(config, attn_implementation="eager").eval()
+    for weight in model.parameters():
+        if weight.ndim == 1:  # norms and biases start as ones and zeros, which would hide mistakes
+            weight.data += 0.2 * torch.randn_like(weight)
+    return model
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<end>", "<image>", "<video>", "<vision>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE
+    )
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(256, size=count).tolist()
+
+
+def sampled(**changes):
+    return kg.SamplingParams(**{"max_tokens": 8, "seed": 0, "ignore_eos": True} | changes)
+
+
+def token_ids(results):
+    return [[output.token_ids for output in result.outputs] for result in results]
+
+
+@torch.no_grad()
+def logprob_errors(model, results, **inputs):
+    """For each generated token, the largest error among the log-probabilities it came with."""
+    errors = []
+    for result in results:
+        for output in result.outputs:
+            tokens = torch.tensor([result.prompt_token_ids + output.token_ids[:-1]])
+            extra = dict(inputs)
+            if inputs:
+                extra["mm_token_type_ids"] = (tokens == IMAGE).int()
+            extra = {name: value.to(model.device) for name, value in extra.items()}
+            logits = model(tokens.to(model.device), use_cache=False, **extra).logits[0]
+            rows = logits[-len(output.token_ids) :].float().log_softmax(1).tolist()
+            for row, listed in zip(rows, output.logprobs, strict=True):
+                errors.append(max(abs(row[token] - got.logprob) for token, got in listed.items()))
+    return torch.tensor(errors)
