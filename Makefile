@@ -1,10 +1,15 @@
 PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
 .PHONY: run test lint
 
+# Status 3 means that the model could not be downloaded.
 run: .venv/ready
-	$(BIN)/kvgrove bench attention
+	$(BIN)/kvgrove generate --model $(MODEL) -n 4 --max-tokens 32 --temperature 0.7 \
+		--input examples/questions.jsonl || { [ $$? = 3 ] \
+		&& echo "The model could not be downloaded, so here is attention on made-up rollouts." \
+		&& $(BIN)/kvgrove bench attention; }
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4

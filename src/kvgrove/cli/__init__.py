@@ -7,7 +7,9 @@ import typer
 
 from kvgrove.cli import bench_cache, bench_rope
 from kvgrove.cli.attention import bench_attention
+from kvgrove.cli.bench_generate import bench_generate
 from kvgrove.cli.explain import explain
+from kvgrove.cli.generate import generate
 from kvgrove.cli.info import info
 from kvgrove.cli.number_lists import NumberListCommand
 from kvgrove.cli.pool import pool
@@ -22,9 +24,11 @@ app = typer.Typer(
 )
 bench = typer.Typer(help="Time kvgrove beside its peers.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
+app.command()(generate)
 app.command("explain")(explain)
 app.command()(info)
 bench.command("attention")(bench_attention)
+bench.command("generate")(bench_generate)
 bench.command(cls=NumberListCommand)(pool)
 app.command(cls=NumberListCommand)(replay)
 bench.command(cls=NumberListCommand)(bench_cache.gather)

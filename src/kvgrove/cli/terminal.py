@@ -27,7 +27,9 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(text: str, *, stderr: bool = False) -> None:
-    console(stderr=stderr).print(printable(text), soft_wrap=True)
+    screen = console(stderr=stderr)
+    encodable = printable(text).encode(screen.encoding, "backslashreplace")
+    screen.print(encodable.decode(screen.encoding), soft_wrap=True)
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,0 +1,166 @@
+"""`kvgrove bench generate`."""
+
+from collections import Counter
+from dataclasses import asdict, replace
+from enum import StrEnum
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvgrove.bench import report
+from kvgrove.cli import options
+from kvgrove.cli.terminal import say, show_table
+
+if TYPE_CHECKING:
+    from kvgrove.bench.generate import Timing, Workload
+
+
+class Peer(StrEnum):
+    flashinfer = "flashinfer"
+    unshared = "unshared"
+    transformers = "transformers"
+    none = "none"
+
+
+def _size(what: str, on_gpu: int, on_cpu: int) -> Any:
+    return typer.Option(min=1, help=f"{what} Default: {on_gpu:,}, or {on_cpu:,} on the CPU.")
+
+
+def bench_generate(
+    prompts: Annotated[int | None, _size("Prompts.", 16, 2)] = None,
+    prompt_tokens: Annotated[int | None, _size("Tokens in each.", 4096, 512)] = None,
+    samples: Annotated[int, typer.Option("-n", "--samples", min=1, help="For each prompt.")] = 16,
+    new_tokens: Annotated[int | None, _size("Tokens in a sample.", 256, 16)] = None,
+    layers: Annotated[int | None, _size("Layers.", 32, 2)] = None,
+    hidden_size: Annotated[int | None, _size("A multiple of 512.", 4096, 512)] = None,
+    vocab_size: Annotated[int | None, _size("Tokens in the vocabulary.", 128_256, 1024)] = None,
+    peers: Annotated[
+        list[Peer] | None, typer.Option("--peer", help="Repeatable. Default: all that can run.")
+    ] = None,
+    short_prompts: Annotated[
+        int, typer.Option(min=1, help="Prompts in the comparison with transformers, at most.")
+    ] = 2,
+    short_new_tokens: Annotated[int, typer.Option(min=1, help="And new tokens, at most.")] = 32,
+    dtype: Annotated[
+        options.DType | None, typer.Option(help="Default: bfloat16 on a GPU, float32 on the CPU.")
+    ] = None,
+    device_name: options.DeviceName = None,
+    seed: options.Seed = 0,
+    json_path: options.JsonPath = None,
+) -> None:
+    """Time rollouts from Llama-3.1-8B's shape with random weights, or from a toy on the CPU."""
+    if find_spec("transformers") is None:
+        raise ValueError('this needs transformers: pip install ".[models]", in a clone of kvgrove')
+    import torch
+
+    from kvgrove.bench.generate import Workload, random_llama
+    from kvgrove.bench.timing import describe_machine
+    from kvgrove.runtime.backend import resolve_device
+
+    report.check_output(json_path)
+    device = resolve_device(device_name)
+    on_gpu = device.type == "cuda"
+    dtype = dtype or (options.DType.bfloat16 if on_gpu else options.DType.float32)
+    if (hidden_size or 0) % 512:
+        raise ValueError(f"--hidden-size must be a multiple of 512, got {hidden_size}")
+    has_flashinfer = on_gpu and dtype != "float32" and find_spec("flashinfer") is not None
+    if Peer.flashinfer in (peers or ()) and not has_flashinfer:
+        raise ValueError("--peer flashinfer needs FlashInfer, a GPU, and float16 or bfloat16")
+    peers = peers or [peer for peer in Peer if peer != Peer.flashinfer or has_flashinfer]
+
+    workload = Workload(
+        prompts or (16 if on_gpu else 2),
+        prompt_tokens or (4096 if on_gpu else 512),
+        samples,
+        new_tokens or (256 if on_gpu else 16),
+    )
+    short = replace(
+        workload,
+        prompts=min(workload.prompts, short_prompts),
+        new_tokens=min(workload.new_tokens, short_new_tokens),
+    )
+    shape = {
+        "layers": layers or (32 if on_gpu else 2),
+        "hidden_size": hidden_size or (4096 if on_gpu else 512),
+        "vocab_size": vocab_size or (128_256 if on_gpu else 1024),
+    }
+    machine = describe_machine(device)
+    settings = {**shape, "dtype": dtype.value, "seed": seed}
+    say(", ".join(f"{key}: {value}" for key, value in (machine | settings).items()))
+    say(f"{workload}.")
+    figures: dict[str, Any] = {}
+    try:
+        with torch.cuda.device(device if on_gpu else -1):
+            torch.manual_seed(seed)
+            model = random_llama(**shape, dtype=options.torch_dtype(dtype), device=device)
+            _measure(model, workload, short, peers, seed, figures)
+    except torch.OutOfMemoryError:
+        raise ValueError(f"these sizes need more memory than {device} has") from None
+    finally:
+        if json_path and figures:
+            sizes = {"workload": asdict(workload), "short_workload": asdict(short)}
+            document = {"machine": machine, "settings": settings | sizes, "results": figures}
+            report.write_json(json_path, document)
+
+
+def _measure(
+    model: Any,
+    workload: "Workload",
+    short: "Workload",
+    peers: list[Peer],
+    seed: int,
+    figures: dict[str, Any],
+) -> None:
+    """Print each figure, and add it to `figures`, as soon as it is known."""
+    from kvgrove.bench.generate import Contender, time_generate_batch
+
+    def note(name: str, timing: "Timing") -> "Timing":
+        figures[name] = asdict(timing)
+        line = f"{name}: {timing.tokens_per_second:,.0f} tokens a second ({timing.seconds:.2f} s)"
+        if timing.decode_step_ms is not None:
+            line += f", decode step {timing.decode_step_ms:.2f} ms"
+        if timing.outside_graph is not None:
+            line += f" ({timing.outside_graph:.1%} of it outside the CUDA graph)"
+        say(line + (f", {timing.reads_saved:.0%} of KV reads saved" if timing.reads_saved else ""))
+        return timing
+
+    engine = Contender("kvgrove", model, workload, seed)
+    ours = note("kvgrove", engine.time(workload))
+    if model.device.type == "cuda":
+        figures["overhead_gib"] = engine.overhead_bytes() / 2**30
+        say(f"Memory outside weights and cache: {figures['overhead_gib']:.2f} GiB")
+    ours_short = engine.time(short) if Peer.transformers in peers else ours
+    del engine
+
+    for peer in (peer for peer in (Peer.flashinfer, Peer.unshared) if peer in peers):
+        theirs = note(peer.value, Contender(peer, model, workload, seed).time(workload))
+        if theirs.decode_step_ms and ours.decode_step_ms:
+            figures[f"step_speedup_over_{peer}"] = ratio = (
+                theirs.decode_step_ms / ours.decode_step_ms
+            )
+            say(f"Decode step speed-up over {peer}: {ratio:.2f}x")
+    if Peer.transformers in peers:
+        say(f"Shortened to {short}:")
+        note("kvgrove_short", ours_short)
+        theirs = note("transformers_short", time_generate_batch(model, short, seed))
+        figures["speedup_over_transformers"] = ratio = theirs.seconds / ours_short.seconds
+        say(f"Speed-up over transformers' generate_batch: {ratio:.2f}x")
+
+    # Last, since a profiler slows every later launch.
+    _show_profile(Contender("kvgrove", model, workload, seed).profile(workload), figures)
+
+
+def _show_profile(activity: list[tuple[str, float, float]], figures: dict[str, Any]) -> None:
+    from kvgrove.bench.generate import idle_share
+
+    if not activity:
+        say("The idle share is unknown: the profiler saw no step in which every sample decodes.")
+        return
+    figures["idle_share"] = idle_share(activity)
+    say(f"Device idle during decode steps: {figures['idle_share']:.1%}")
+    times: Counter[str] = Counter()
+    for name, start, end in activity:
+        times[name[:70]] += round(1e3 * (end - start))
+    rows = ([name, f"{took / times.total():.1%}"] for name, took in times.most_common(8))
+    show_table(["kernel", "of busy time"], rows)
