@@ -111,3 +111,9 @@ def test_a_missing_extra_is_named_with_its_install_command(from_git):
     assert "not installed: pip install triton" in described
     refusal = from_git.run("kvgrove", "bench", "attention", "--plot", "times.png", status=1)
     assert refusal.startswith('error: a plot needs matplotlib: pip install ".[plot]"')
+
+
+def test_the_main_job_runs_from_the_wheel(from_wheel):
+    model, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    options = ("--model", model, "--temperature", "0", "--max-tokens", "12")
+    assert "Paris" in from_wheel.run("kvgrove", "generate", *options, question)

@@ -11,6 +11,7 @@ import typer
 from kvgrove.bench import report
 from kvgrove.cli import options
 from kvgrove.cli.terminal import say, show_table
+from kvgrove.runtime.extras import require
 
 if TYPE_CHECKING:
     from kvgrove.bench.generate import Timing, Workload
@@ -50,8 +51,7 @@ def bench_generate(
     json_path: options.JsonPath = None,
 ) -> None:
     """Time rollouts from Llama-3.1-8B's shape with random weights, or from a toy on the CPU."""
-    if find_spec("transformers") is None:
-        raise ValueError('this needs transformers: pip install ".[models]", in a clone of kvgrove')
+    require("transformers", "bench generate")
     import torch
 
     from kvgrove.bench.generate import Workload, random_llama

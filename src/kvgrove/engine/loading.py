@@ -9,6 +9,7 @@ import torch
 
 from kvgrove.runtime.backend import resolve_device
 from kvgrove.runtime.checks import FLOAT_DTYPES
+from kvgrove.runtime.extras import require
 
 DType = torch.dtype | str
 Device = torch.device | str | int | None
@@ -20,12 +21,9 @@ class ModelUnavailableError(OSError):
 
 def require_transformers() -> Any:
     """Imported late, so that `kvgrove.LLM` can be named without the `models` extra."""
-    try:
-        import transformers
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f'{error}: generation needs pip install ".[models]", in a clone of kvgrove'
-        ) from error
+    require("transformers", "generation")
+    import transformers
+
     return transformers
 
 
