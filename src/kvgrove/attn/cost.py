@@ -41,7 +41,7 @@ def pace(shape: TileShape, geometry: Geometry, gpu: Gpu) -> Pace:
     elements, narrow = shape.step_tokens * geometry.padded_dim, shape.lanes == NARROW_LANES
     start_us, step_us, crowding = (0.0, 0.9, 0.47) if narrow else (0.2, 0.94, 0.34)
     if geometry.latent:
-        step_us *= 1.5 if narrow else 2.1
+        step_us *= 1.5 if narrow else 1.1 if gpu.gluon else 2.1
     elif elements < 8192:
         step_us *= _SMALL_STEP
     token_us = geometry.token_bytes / (_BYTES_PER_US * gpu.multiprocessors)

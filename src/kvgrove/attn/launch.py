@@ -1,7 +1,8 @@
 """Attention and merging on the Triton backend. The arguments are already checked."""
 
-from functools import lru_cache
-from typing import NamedTuple
+import math
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -80,20 +81,21 @@ def attend(call: Call, plan: Plan) -> None:
     device, layout, tokens = q.device, plan._layout, q.shape[0]
     if tokens == 0:
         return
-    forms = [None if cache is None else (cache.shape[3], cache.stride()) for cache in (k, v, k_pe)]
+    gpu = describe_gpu(device)
+    forms = [None if each is None else (each.shape[3], each.stride()) for each in (k, v, k_pe)]
     constants, merging, options = _configure(
         plan._recipe,
-        describe_gpu(device),
+        gpu,
         q.itemsize,
         k.dtype,
         bool(softcap),
         bool(layout.fixed),
         *forms,
     )
-    blocks = min(cache.shape[0] for cache in (k, v, k_pe) if cache is not None)
+    blocks = min(each.shape[0] for each in (k, v, k_pe) if each is not None)
     if constants.fp8:
         k = k.view(torch.uint8)
-        v, k_pe = (None if cache is None else cache.view(torch.uint8) for cache in (v, k_pe))
+        v, k_pe = (None if each is None else each.view(torch.uint8) for each in (v, k_pe))
     buffer = plan._buffer.to(device)
     if q.is_cuda and torch._C._cuda_getCurrentRawStream(device.index) != plan._stream:
         buffer.record_stream(torch.cuda.current_stream(device))  # in case the plan is freed first
@@ -102,7 +104,10 @@ def attend(call: Call, plan: Plan) -> None:
     # What is absent points to the scratch space, so that its absence needs no binary of its own.
     lse, lse_stride = (partial, 0) if lse is None else (lse, constants.q_heads)
     k_scales, v_scales = (partial if s.tensor is None else s.tensor for s in (k_scale, v_scale))
-    _attend_items(
+    kernel = _attend_items
+    if constants.pe_dim and gpu.gluon and _suits_gluon(constants, (q, q_pe, k, k_pe, out)):
+        kernel, options = _attend_latent(), options | {"enable_fp_fusion": True}
+    kernel(
         device,
         (layout.places * constants.programs_per_item, 1, 1),
         (q, k, v, q_pe, k_pe, out, lse, partial, sinks, k_scales, v_scales, buffer),
@@ -147,6 +152,27 @@ def merge(
         (out_a, lse_a, out_b, lse_b, out, lse),
         (lse.numel(), *lse_a.stride(), *lse_b.stride()),
         (out_a.stride(), out_b.stride(), constants),
+    )
+
+
+@cache
+def _attend_latent() -> Launcher:
+    from kvgrove.attn.kernels.latent import attend_latent  # which imports Gluon
+
+    return Launcher(attend_latent)
+
+
+def _suits_gluon(constants: Constants, tensors: tuple[Any, ...]) -> bool:
+    """It is written for DeepSeek's widths in wide tiles, and for dense, aligned, 16-bit vectors."""
+    return (
+        (constants.k_dim, constants.pe_dim, constants.lanes) == (512, 64, 64)
+        and not constants.deterministic
+        and all(
+            each.itemsize == 2
+            and each.stride(-1) == 1
+            and math.gcd(each.data_ptr(), *each.stride()[:2]) % 16 == 0
+            for each in tensors
+        )
     )
 
 

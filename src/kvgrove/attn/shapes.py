@@ -1,6 +1,8 @@
 """The shape of a model's attention, of a GPU, and of the tiles that suit the two."""
 
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from kvgrove.attn.tables import MAX_BAND_QUERIES
 from kvgrove.runtime.scalars import padded
 
 NO_WINDOW = 2**30  # wider than any row
+_GLUON_VERSIONS = ("3.6.",)  # Gluon is experimental, so only where it was run on a GPU
 
 
 def padded_width(dim: int) -> int:
@@ -65,6 +68,7 @@ class Gpu(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # for each of them
     capability: int
+    gluon: bool = False  # whether `kernels/latent.py` can run
 
 
 H100 = Gpu(multiprocessors=132, shared_bytes=228 * 1024, capability=90)
@@ -80,7 +84,12 @@ def describe_gpu(device: torch.device) -> Gpu:
         found.multi_processor_count,
         found.shared_memory_per_multiprocessor,
         10 * found.major + found.minor,
+        gluon=found.major == 9 and _triton_version().startswith(_GLUON_VERSIONS),
     )
+
+
+def _triton_version() -> str:
+    return str(import_module("triton").__version__) if find_spec("triton") else ""
 
 
 class TileShape(NamedTuple):

@@ -31,13 +31,17 @@ from kvgrove.attn.kernels.loads import load_cache, read_step
 from kvgrove.attn.kernels.softmax import LOG2_E, LOWEST, absorb, empty_state, tanh
 from kvgrove.runtime.kernels import INTERPRETED, narrow
 
-_SCALE_STRIDES = ("k_scale_stride", "v_scale_stride")
+# What no binary may depend on.
+COMPILE_ONCE = {
+    "do_not_specialize": [
+        *("queries_at", "steps_at", "tokens", "blocks"),
+        *("lse_stride", "k_scale_stride", "v_scale_stride"),
+    ],
+    "do_not_specialize_on_alignment": ["lse_ptr", "sinks_ptr", "k_scales_ptr", "v_scales_ptr"],
+}
 
 
-@triton.jit(
-    do_not_specialize=["queries_at", "steps_at", "tokens", "blocks", "lse_stride", *_SCALE_STRIDES],
-    do_not_specialize_on_alignment=["lse_ptr", "sinks_ptr", "k_scales_ptr", "v_scales_ptr"],
-)
+@triton.jit(**COMPILE_ONCE)
 def attend_items(
     q_ptr: tl.tensor,  # [tokens, q_heads, k_dim]
     k_ptr: tl.tensor,  # [blocks, block_size, kv_heads, k_dim]
