@@ -10,7 +10,7 @@ from kvgrove.runtime.checks import FLOAT_DTYPES, check_float
 
 Scale = Tensor | float | None
 
-_FORMATS = {
+FORMATS = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
@@ -56,10 +56,10 @@ def choose_encoding(
             hint = "; to convert to FP8, set kv_cache_dtype" if stored.itemsize == 1 else ""
             raise TypeError(f"{name} must have the cache's dtype {stored}, got {dtype}{hint}")
         return BITS
-    if not isinstance(kv_cache_dtype, str) or kv_cache_dtype not in _FORMATS:
-        known = ", ".join(map(repr, ["auto", *_FORMATS]))
+    if not isinstance(kv_cache_dtype, str) or kv_cache_dtype not in FORMATS:
+        known = ", ".join(map(repr, ["auto", *FORMATS]))
         raise ValueError(f"kv_cache_dtype must be one of {known}, got {kv_cache_dtype!r}")
-    fp8 = _FORMATS[kv_cache_dtype]
+    fp8 = FORMATS[kv_cache_dtype]
     if stored != fp8 and stored != torch.uint8:
         raise TypeError(
             f"kv_cache_dtype={kv_cache_dtype!r} needs a cache of dtype {fp8} or torch.uint8, "

@@ -1,0 +1,115 @@
+"""One layer's part of a step, with the signatures of vLLM's `AttentionImpl`. It needs no vLLM."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvgrove.attn.ops import attention
+from kvgrove.attn.plans import Plan
+from kvgrove.cache.fp8 import FORMATS
+from kvgrove.cache.tokens import reshape_and_cache_flash
+
+
+class Shape(NamedTuple):
+    """What layers must have in common to use one plan. The heads are those of one rank."""
+
+    num_q_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int | None
+
+
+@dataclass  # vLLM's wrappers copy its fields, and add their own
+class Step:
+    plans: dict[Shape, Plan]
+
+
+class Layer:
+    """Writes to and attends over vLLM's cache, [blocks, kv_heads, block_size, k_dim + v_dim]."""
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,  # vLLM then skips the write
+        sinks: Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        if alibi_slopes is not None:
+            raise unsupported("ALiBi")
+        if attn_type != "decoder":
+            raise unsupported(f"{attn_type} attention")
+        if others:
+            raise unsupported(", ".join(others))
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads or num_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.kv_cache_dtype = kv_cache_dtype
+        self.logits_soft_cap = logits_soft_cap or None  # to vLLM, 0 means no cap
+        self.sinks = sinks
+        self.shape = Shape(num_heads, self.num_kv_heads, head_size, sliding_window)
+        self._fp8 = FORMATS.get(kv_cache_dtype)
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        encoding = self.kv_cache_dtype if self._fp8 else "auto"
+        k_cache, v_cache = self._split(kv_cache)
+        scales = self._scales(layer)
+        reshape_and_cache_flash(key, value, k_cache, v_cache, slot_mapping, encoding, *scales)
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        kv_cache: Tensor,
+        attn_metadata: Step | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        """Attend after the write. Tokens that only pad the batch to a graph's size give 0."""
+        if output_scale is not None or output_block_scale is not None:
+            raise unsupported("fused output quantization")
+        if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet
+            return output.zero_()
+        k_cache, v_cache = self._split(kv_cache)
+        k_scale, v_scale = self._scales(layer)
+        return attention(
+            query,
+            k_cache,
+            v_cache,
+            attn_metadata.plans[self.shape],
+            self.scale,
+            softcap=self.logits_soft_cap,
+            sinks=self.sinks,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            out=output,
+        )
+
+    def _split(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
+        """K and V. Keeping these views would keep alive the trial caches that vLLM discards."""
+        if self._fp8:
+            kv_cache = kv_cache.view(self._fp8)
+        return torch.tensor_split(kv_cache.transpose(1, 2), (self.head_size,), -1)
+
+    def _scales(self, layer: Any) -> tuple[Tensor | None, Tensor | None]:
+        """Despite their underscores, both belong to vLLM's `AttentionLayer` protocol."""
+        return (layer._k_scale, layer._v_scale) if self._fp8 else (None, None)
+
+
+def unsupported(feature: str) -> ValueError:
+    return ValueError(f"kvgrove does not support {feature}; choose another --attention-backend")
