@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-install test-vllm lint
 
 # Status 3 means that the model could not be downloaded.
 run: .venv/ready
@@ -14,9 +14,11 @@ run: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: test-install
 test-install: .venv/ready
 	$(BIN)/pytest -q tests/installed.py
+
+test-vllm: .venv/vllm/ready
+	PYTHONPATH=$(CURDIR)/.venv/vllm $(BIN)/pytest -q --confcutdir tests/vllm tests/vllm
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -26,4 +28,11 @@ lint: .venv/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# vLLM and the versions it needs, in a folder that only test-vllm puts in front of .venv's own.
+.venv/vllm/ready: tests/vllm/requirements.txt | .venv/ready
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet uv==0.13.15
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps -r $<
 	touch $@
