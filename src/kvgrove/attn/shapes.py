@@ -9,10 +9,10 @@ import torch
 
 from kvgrove.attn.limits import MAX_HEAD_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM
 from kvgrove.attn.tables import MAX_BAND_QUERIES
+from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.scalars import padded
 
 NO_WINDOW = 2**30  # wider than any row
-_GLUON_VERSIONS = ("3.6.",)  # Gluon is experimental, so only where it was run on a GPU
 
 
 def padded_width(dim: int) -> int:
@@ -84,12 +84,15 @@ def describe_gpu(device: torch.device) -> Gpu:
         found.multi_processor_count,
         found.shared_memory_per_multiprocessor,
         10 * found.major + found.minor,
-        gluon=found.major == 9 and _triton_version().startswith(_GLUON_VERSIONS),
+        gluon=found.major == 9 and _has_gluon(),
     )
 
 
-def _triton_version() -> str:
-    return str(import_module("triton").__version__) if find_spec("triton") else ""
+def _has_gluon() -> bool:
+    """Gluon is experimental, so this accepts only the version with which it has run on a GPU."""
+    if interpreting() or find_spec("triton") is None:
+        return False
+    return bool(import_module("triton").__version__.startswith("3.6."))
 
 
 class TileShape(NamedTuple):

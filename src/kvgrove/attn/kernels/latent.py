@@ -38,9 +38,12 @@ TURN = gl.constexpr(64)  # tokens
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
+STORES = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 2], [1, 0]))  # 16 bytes of float32
 SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 
+# Their names differ between versions.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit(**COMPILE_ONCE)
@@ -127,7 +130,6 @@ def _attend(
     q_pe = gl.allocate_shared_memory(DTYPE, [C.lanes, C.pe_dim], SHARED)
     keys = gl.allocate_shared_memory(DTYPE, [2, TURN, C.k_dim], SHARED)
     keys_pe = gl.allocate_shared_memory(DTYPE, [2, TURN, C.pe_dim], SHARED)
-    staged_weights = gl.allocate_shared_memory(DTYPE, [C.lanes, TURN], SHARED)
 
     places = _find_keys(walk, 0, band, start, C, ALONE)
     _copy_queries(q, q_pe, queries, band, start, stop, C)
@@ -142,13 +144,11 @@ def _attend(
         async_copy.wait_group(0)
         hopper.fence_async_shared()
         barrier()
-        k = keys.index(here)
+        _copy_keys(keys.index(1 - here), keys_pe.index(1 - here), caches, places, C)
+        k, k_pe = keys.index(here), keys_pe.index(here)
         scores = gl.full([C.lanes, TURN], 0.0, gl.float32, SCORES)
         scores = hopper.warpgroup_mma(q, k.permute((1, 0)), scores, use_acc=False, is_async=True)
-        scores = hopper.warpgroup_mma(
-            q_pe, keys_pe.index(here).permute((1, 0)), scores, is_async=True
-        )
-        _copy_keys(keys.index(1 - here), keys_pe.index(1 - here), caches, places, C)
+        scores = hopper.warpgroup_mma(q_pe, k_pe.permute((1, 0)), scores, is_async=True)
         places = _find_keys(walk, done + 4, band, start, C, ALONE)
         first, last, position = _describe_keys(walk, done, C)
         scores = hopper.warpgroup_mma_wait(0, deps=[scores])
@@ -163,19 +163,14 @@ def _attend(
         weights = gl.exp2(scores * scale - new_peak[:, None])
         decay = gl.exp2(peak - new_peak)
         peak, totals = new_peak, totals * decay[:, None] + weights
-        staged_weights.store(weights.to(DTYPE))
-        hopper.fence_async_shared()
+        weights = gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, SUMS, 2))
         acc *= _by_sums(decay)[:, None]
-        barrier()
-        acc = hopper.warpgroup_mma_wait(
-            0, deps=[hopper.warpgroup_mma(staged_weights, k, acc, is_async=True)]
-        )
+        running = hopper.warpgroup_mma(weights, k, acc, is_async=True)
+        acc = hopper.warpgroup_mma_wait(0, deps=[running])
     async_copy.wait_group(0)
     barrier()
-    keys._keep_alive()
-    keys_pe._keep_alive()
-    q._keep_alive()
-    q_pe._keep_alive()
+    for buffer in gl.static_range(4):  # copies may have been writing to them until now
+        (q, q_pe, keys, keys_pe)[buffer]._keep_alive()
     return _by_sums(peak), _by_sums(gl.sum(totals, 1)), acc
 
 
@@ -266,7 +261,7 @@ def _copy_keys(
 def _copy_rows(target: gl.shared_memory_descriptor, rows: gl.tensor, used: gl.tensor) -> None:
     """Start copying from the pointers `rows`. Those not used become 0."""
     column = gl.arange(0, target.shape[1], gl.SliceLayout(0, COPIES))
-    async_copy.async_copy_global_to_shared(target, rows[:, None] + column[None, :], used[:, None])
+    start_copy(target, rows[:, None] + column[None, :], used[:, None])
 
 
 @gluon.jit
@@ -281,19 +276,22 @@ def _store(
     """Write the results of queries start:stop: to their slots, or to the output if final."""
     out_ptr, strides, lse_ptr, lse_stride, tokens, sinks_ptr, partial_ptr = outputs
     item, band, _ = work
-    query, head, used = _lanes(start, stop, SUMS, C)
-    column = gl.arange(0, C.v_dim, gl.SliceLayout(0, SUMS))[None, :]
+    query, head, used = _lanes(start, stop, STORES, C)
+    column = gl.arange(0, C.v_dim, gl.SliceLayout(0, STORES))[None, :]
+    peak = gl.convert_layout(state[0], gl.SliceLayout(1, STORES))
+    total = gl.convert_layout(state[1], gl.SliceLayout(1, STORES))
+    acc = gl.convert_layout(state[2], STORES)
     slot = gl.load(item + ITEM_SLOT)
     if slot >= 0:
         slots = (
             partial_ptr + (slot - gl.load(item + ITEM_START) + query).to(gl.int64) * C.slot_width
         )
-        gl.store((slots + head * C.v_dim)[:, None] + column, state[2], mask=used[:, None])
-        gl.store(slots + C.q_heads * C.v_dim + head, state[0], mask=used)
-        gl.store(slots + C.q_heads * (C.v_dim + 1) + head, state[1], mask=used)
+        gl.store((slots + head * C.v_dim)[:, None] + column, acc, mask=used[:, None])
+        gl.store(slots + C.q_heads * C.v_dim + head, peak, mask=used)
+        gl.store(slots + C.q_heads * (C.v_dim + 1) + head, total, mask=used)
     else:
         sink = None if sinks_ptr is None else gl.load(sinks_ptr + head, mask=used, other=0.0)
-        out, lse = conclude(state, sink, 1.0)
+        out, lse = conclude((peak, total, acc), sink, 1.0)
         target = gl.load(band + query * QUERY_WIDTH + QUERY_TOKEN, mask=used, other=0).to(gl.int64)
         used &= target < tokens
         rows = out_ptr + target * strides[0] + head.to(gl.int64) * strides[1]
