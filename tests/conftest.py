@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -23,6 +24,27 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Triton's interpreter patches its language anew for every call within a kernel, which takes a
+    third of its time. Once for each module in a launch is enough."""
+    if HAS_GPU or find_spec("triton") is None:
+        return
+    from triton.runtime import interpreter
+
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        scopes.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def pytest_runtest_setup(item):

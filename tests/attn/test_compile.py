@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import kvgrove as kg
-from kvgrove.attn import shapes
+from kvgrove.attn import device_batches, shapes
 from tests.attn.problems import tree_problem
+from tests.attn.scenes import Model, make_scene, samples
 from tests.offline import compile_launches
 
 GPUS = {
@@ -35,6 +36,38 @@ def launch_largest_shapes(capability):
 def launch_many_batches(capability):
     for tree in ("1,64_2048,32", "1,17_4000,1", "1,33_1024,160", "2,48_1600,16"):
         attend_as(capability, tree, heads=(32, 8), dim=128)
+
+
+def launch_features(capability):
+    shapes.H100 = GPUS[capability]
+    device_batches._is_on = lambda values, _: torch.is_tensor(values)
+    everything = {"fp8": torch.float8_e4m3fn, "softcap": 9.0, "sinks": True, "window": 99}
+    for model in (
+        Model(dim=192, v_dim=128, dtype=torch.bfloat16, deterministic=True, **everything),
+        Model(dim=64, v_dim=256),
+        Model((16, 1), 576, rope=64),
+    ):
+        scene = make_scene(*samples(64, [3]), 1, "cpu", model)
+        scene.run(scene.plan(on_device=model.deterministic))
+
+
+def launch_mla_in_gluon(capability):
+    shapes.H100 = GPUS[capability]._replace(gluon=True)
+    scene = make_scene(*samples(64, [3]), 1, "cpu", Model((128, 1), 576, rope=64, sinks=True))
+    scene.run()
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_planning_and_every_feature_compile_and_fit(capability):
+    binaries = compile_launches(launch_features, capability)
+    assert {"measure_rows", "write_items", "attend_items"} <= {binary.name for binary in binaries}
+    assert max(binary.shared for binary in binaries) + 1024 <= GPUS[capability].shared_bytes
+
+
+def test_the_gluon_kernel_compiles_and_fits():
+    binary, _ = compile_launches(launch_mla_in_gluon, 90)
+    assert binary.name == "attend_latent"
+    assert binary.shared + 1024 <= GPUS[90].shared_bytes
 
 
 @pytest.mark.parametrize("capability", [80, 90])

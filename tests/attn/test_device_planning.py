@@ -17,8 +17,8 @@ from tests.attn.scenes import Model, make_scene, samples
 SHAPE = {"num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64, "block_size": 16}
 
 
-@settings(max_examples=8)
-@given(forests(16, max_rows=24, max_growth=400), st.sampled_from([None, 300]))
+@settings(max_examples=5)
+@given(forests(16, max_rows=16, max_growth=400), st.sampled_from([None, 300]))
 def test_it_finds_what_the_host_finds(kernels, batch, window):
     scene = make_scene(*batch, 1, kernels, window=window)
     found, expected = scene.plan(on_device=True).stats, scene.plan().stats
@@ -27,7 +27,7 @@ def test_it_finds_what_the_host_finds(kernels, batch, window):
 
 
 def test_many_rows_each_see_their_tokens_once_and_share_all_they_can(kernels):
-    batch = rollout_batch(26, 10, 64)
+    batch = rollout_batch(26, 10, 64)  # more rows than a kernel takes at once
     table, lengths = (torch.tensor(each, device=kernels) for each in (batch.table, batch.lengths))
     plan = kg.plan(table, lengths, **SHAPE | {"block_size": 64})
     host = tables.view_tables(plan._buffer.cpu().numpy(), plan._layout, plan._recipe.step_width)

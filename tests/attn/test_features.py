@@ -22,6 +22,9 @@ MODELS = {
     "wide-values": Model(dim=32, v_dim=200, block_size=1, sinks=True),
     "mla": Model(heads=(16, 1), dim=576, rope=64, block_size=64),
     "mla-fp8-many-heads": Model(heads=(80, 1), dim=320, rope=64, fp8=E4M3, window=200),
+    "mla-many-heads": Model(
+        (100, 1), 576, 3, torch.bfloat16, rope=64, window=90, softcap=4.0, sinks=True
+    ),
     "mla-float32": Model(heads=(4, 1), dim=512, rope=0, dtype=torch.float32),
     "everything": Model(fp8=E4M3, softcap=30.0, sinks=True, window=300, deterministic=True),
 }

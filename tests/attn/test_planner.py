@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from numba.core.event import install_recorder
 
 import kvgrove as kg
-from tests.attn.scenes import make_scene, samples
+from tests.attn.scenes import Model, make_scene, samples
 
 pytestmark = pytest.mark.usefixtures("small_gpu")
 
@@ -76,3 +77,17 @@ def test_one_made_in_inference_mode_plans_outside_it(device):
 def test_a_capacity_too_large_for_any_plan(device):
     with pytest.raises(ValueError, match="262,144 rows of up to 16,777,216 tokens need a plan of"):
         make_scene([[0]], [5], 1, device).planner(max_rows=2**18, max_seq_len=2**24)
+
+
+@pytest.mark.parametrize(
+    "model", [Model(deterministic=True), Model((4, 1), 576, rope=64)], ids=["plain", "mla"]
+)
+def test_warmup_compiles_the_planner_and_leaves_the_cache_alone(device, model):
+    scene = make_scene(*samples(512, [3, 20]), [2, 1], device, model)
+    caches = (scene.k, scene.v) if model.rope is None else scene.k[:, :, 0].split([512, 64], -1)
+    before = scene.k.clone()
+    kg.warmup(**model.planning(), caches=caches)
+    torch.testing.assert_close(scene.k, before, atol=0, rtol=0, equal_nan=True)
+    with install_recorder("numba:compile") as compiles:
+        scene.plan(), scene.planner().plan(scene.table.tolist(), scene.lengths, scene.query_lens)
+    assert not compiles.buffer

@@ -75,12 +75,15 @@ def test_a_window_reads_only_itself(device):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_bad_token_reaches_just_the_queries_that_see_it(device, poison):
-    scene = make_scene([range(7)], [100], [40], device, window=20)
+@pytest.mark.parametrize(
+    "model", [Model((2, 1)), Model((20, 1), 576, rope=64)], ids=["plain", "mla"]
+)
+def test_a_bad_token_reaches_just_the_queries_that_see_it(device, poison, model):
+    scene = make_scene([range(5), [5]], [70, 9], [8, 1], device, model, window=3)
     before, _ = scene.run()
-    scene.v[4, 6] = poison  # position 70, which queries 10 to 29 see
+    scene.v[4, 0] = poison  # position 64, which queries 2 to 4 see
     after, _ = scene.run()
-    sees = torch.arange(40).ge(10) & torch.arange(40).lt(30)
+    sees = torch.arange(9).ge(2) & torch.arange(9).lt(5)
     assert not after[sees].isfinite().any()
     torch.testing.assert_close(after[~sees], before[~sees])
 

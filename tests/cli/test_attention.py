@@ -48,6 +48,18 @@ def test_bench_writes_what_it_shows(kvgrove_command, tmp_path, trace):
     assert files["png"].read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(
+    "features", [["--queries", 9], ["--mla", "--queries", 2], ["--fp8"], ["--deterministic"]], ids=str
+)
+def test_bench_takes_each_feature(kvgrove_command, tmp_path, features):
+    path = tmp_path / "out.json"
+    done = kvgrove_command("bench", "attention", "1,4_64,16", *features, "--json", path, *SMALL)
+    assert done.code == 0, done.err
+    (result,) = json.loads(path.read_text())["results"]
+    assert result["distinct_tokens"] == 128
+    assert (result["plain_us"] is None) == ("--queries" in features)
+
+
 def test_a_wrong_result_is_not_timed(kvgrove_command, monkeypatch, tmp_path):
     right = kg.attention
     monkeypatch.setattr(kg, "attention", lambda *args, **kwargs: right(*args, **kwargs) * 1.001)
@@ -64,6 +76,8 @@ def test_a_wrong_result_is_not_timed(kvgrove_command, monkeypatch, tmp_path):
         (["--rollouts", "0x4"], "--rollouts takes prompts x samples"),
         (["--trace", "nowhere.jsonl"], "nowhere.jsonl"),
         (["2_16", "--csv", "nowhere/out.csv"], "the folder nowhere does not exist"),
+        (["2_16", "--device-plan", "--device", "cpu"], "--device-plan needs a GPU"),
+        (["2_16", "--head-dim", 576, "--kv-heads", 1], "--head-dim must be between 1 and 256"),
         (["2_16", "--q-heads", 7], "num_q_heads must be a multiple of num_kv_heads"),
         (["8_16000000", "--block-size", 65536, "--q-heads", 1024, "--kv-heads", 1024], "GiB"),
     ],
