@@ -1,13 +1,15 @@
 import io
 import json
 import re
+import resource
 import sys
 
 import pytest
 
 import kvgrove as kg
-from kvgrove.bench.generate import idle_share
-from kvgrove.cli.prompt_files import read_jobs
+from kvgrove.bench.generate import busy_times, idle_share
+from kvgrove.cli.prompt_files import Job, read_jobs, results_file
+from kvgrove.engine.outputs import RequestOutput
 from kvgrove.engine.planning import Planning
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.text import Transcript
@@ -103,6 +105,8 @@ def test_no_file_is_overwritten_unasked(generate, tmp_path):
     assert "pass --overwrite" in generate("x", "--output", path).err
     assert "the prompts" in generate("--input", path, "--output", path, "--overwrite").err
     assert read_lines(path) == [{"prompt": "precious"}]
+    (link := tmp_path / "link").symlink_to(tmp_path / "absent")
+    assert "pass --overwrite" in generate("x", "--output", link).err
     assert generate("x", "--max-tokens", 1, "--output", path, "--overwrite").code == 0
     assert [line["input"] for line in read_lines(path)] == [{"prompt": "x"}]
 
@@ -122,6 +126,20 @@ def test_finished_results_outlive_ctrl_c(generate, tmp_path, monkeypatch):
     assert generate("--input", source, "--output", target).code == 130
     assert [line["index"] for line in on_disk] == [1]
     assert read_lines(target) == on_disk
+
+
+def test_a_full_disk_leaves_only_whole_lines(tmp_path):
+    target, jobs = tmp_path / "out.jsonl", [Job("", {"prompt": "x" * 100}, kg.SamplingParams())]
+    result, limits = RequestOutput(0, None, [], [], 0), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with results_file(target, jobs, overwrite=False) as write:
+        write(result)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
+        try:
+            with pytest.raises(OSError, match=r"cannot write .*out\.jsonl: File too large"):
+                write(result)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(read_lines(target)) == 1
 
 
 def test_a_missing_extra_is_named(generate, monkeypatch):
@@ -160,6 +178,11 @@ def test_the_benchmark_times_no_wrong_engine(kvgrove_command, monkeypatch):
     monkeypatch.setattr(Planning, "fresh", forgetful)
     outcome = kvgrove_command("bench", "generate", *TOY, "--device", "cpu", "--peer", "none")
     assert "kvgrove is wrong, so it was not timed" in outcome.err
+
+
+def test_a_kernel_is_not_charged_for_waiting_on_an_earlier_one():
+    activity = [("merge", 1, 6), ("attend", 0, 5), ("copy", 2, 3), ("merge", 8, 10)]
+    assert busy_times(activity) == {"attend": 5, "merge": 3, "copy": 0}
 
 
 def test_idle_time_is_what_no_kernel_covers():

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -41,6 +43,16 @@ def test_logits_match_and_the_image_is_part_of_the_key(family, place, monkeypatc
         assert logprob_errors(model, [result], **patches(seed)).max() < 2e-4
         assert logprob_errors(model, [text]).max() < 2e-4
     assert llm.stats.preemptions > 0
+
+
+def test_a_missing_processor_or_package_is_named(tmp_path, monkeypatch):
+    tiny("qwen2_vl").save_pretrained(tmp_path)
+    llm, prompt = kg.LLM(tmp_path, device="cpu"), with_images([IMAGE], Image.new("RGB", (8, 8)))
+    with pytest.raises(ValueError, match="prompt 0: no image processor"):
+        llm.generate(prompt)
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(ValueError, match=r"prompt 0: an image needs PIL: .*\[models\]"):
+        llm.generate(prompt)
 
 
 def test_images_come_as_objects_paths_or_parts_of_a_message(tmp_path):

@@ -35,6 +35,7 @@ def test_every_form_of_a_prompt_gives_the_same_result(llm):
         ("", {}, "it is empty"),
         ([], {}, "it is empty"),
         ([{"role": "user", "content": ""}], {}, "it is empty"),
+        ([{"role": "user", "content": [{"type": "text", "text": ""}]}], {}, "it is empty"),
         ([{"role": "system"}, *CHAT], {}, "content must be text"),
         ("x" * 256, {}, "256 tokens leave no room in a context of 256"),
         ("x" * 129, {"max_tokens": None}, "can never fit a cache of 128"),
@@ -58,6 +59,22 @@ def test_bad_input_is_refused_by_index_before_any_work(llm, prompt, settings, me
     with pytest.raises((TypeError, ValueError), match=f"prompt 1: .*{message}"):
         llm.generate(["fine", prompt], [sampled(), params])
     assert llm.stats == before
+
+
+def test_chat_takes_vllms_arguments(llama):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template += "{{ mood }}"
+    llm = kg.LLM(llama, tokenizer=tokenizer)
+    results = llm.chat(messages=[CHAT, CHAT], chat_template_kwargs={"mood": "calm"})
+    assert [each.prompt for each in results] == [CHAT_TEXT + "calm"] * 2
+    assert [each.request_id for each in results] == ["0", "1"]
+
+
+def test_a_refused_call_changes_no_later_sample(llama):
+    fresh, used = kg.LLM(llama, seed=0), kg.LLM(llama, seed=0)
+    with pytest.raises(ValueError, match="prompt 1"):
+        used.generate([[1], []])
+    assert token_ids(used.generate([1])) == token_ids(fresh.generate([1]))
 
 
 def test_a_sample_ends_with_the_context_or_the_cache(llm, llama):
@@ -147,6 +164,8 @@ def test_the_progress_bar_shows_on_a_terminal(llm, capsys, monkeypatch):
         ({"max_model_len": 257}, "max_model_len must"),
         ({"gpu_memory_utilization": 2}, "gpu_memory_utilization must"),
         ({"num_blocks": 0}, "num_blocks must"),
+        ({"num_blocks": 2**40}, "num_blocks is .* free memory for only"),
+        ({"num_host_blocks": 2**40}, "num_host_blocks is .* free memory for only"),
     ],
     ids=str,
 )

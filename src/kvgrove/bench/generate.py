@@ -1,7 +1,9 @@
 """Times the engine on rollouts from a Llama with random weights. Nothing is downloaded."""
 
 import gc
+import math
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from statistics import fmean
@@ -195,14 +197,21 @@ class Contender:
             torch.cuda.reset_peak_memory_stats()
 
 
+def busy_times(activity: list[tuple[str, float, float]]) -> dict[str, float]:
+    """Each kernel's time after all that started before it has ended: some start early, and wait."""
+    times: dict[str, float] = defaultdict(float)
+    reached = -math.inf
+    for name, start, end in sorted(activity, key=lambda span: span[1]):
+        times[name] += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return times
+
+
 def idle_share(activity: list[tuple[str, float, float]]) -> float:
     """The share of the time, from the first start to the last end, in which nothing runs."""
-    spans = sorted((start, end) for _, start, end in activity)
-    idle, reached = 0.0, spans[0][0]
-    for start, end in spans:
-        idle += max(start - reached, 0)
-        reached = max(reached, end)
-    return idle / (reached - spans[0][0])
+    _, starts, ends = zip(*activity, strict=True)
+    whole: float = max(ends) - min(starts)
+    return (whole - sum(busy_times(activity).values())) / whole
 
 
 def time_generate_batch(model: Any, workload: Workload, seed: int) -> Timing:

@@ -152,15 +152,13 @@ def _measure(
 
 
 def _show_profile(activity: list[tuple[str, float, float]], figures: dict[str, Any]) -> None:
-    from kvgrove.bench.generate import idle_share
+    from kvgrove.bench.generate import busy_times, idle_share
 
     if not activity:
         say("The idle share is unknown: the profiler saw no step in which every sample decodes.")
         return
     figures["idle_share"] = idle_share(activity)
     say(f"Device idle during decode steps: {figures['idle_share']:.1%}")
-    times: Counter[str] = Counter()
-    for name, start, end in activity:
-        times[name[:70]] += round(1e3 * (end - start))
+    times = Counter(busy_times([(name[:70], start, end) for name, start, end in activity]))
     rows = ([name, f"{took / times.total():.1%}"] for name, took in times.most_common(8))
     show_table(["kernel", "of busy time"], rows)

@@ -97,8 +97,6 @@ def _load(*args: Any, **settings: Any) -> "LLM":
         if not sys.stderr.isatty():
             require_transformers().logging.disable_progress_bar()
         return LLM(*args, **settings)
-    except ModuleNotFoundError as error:
-        raise ValueError(error) from None
     except ModelUnavailableError as error:
         say(f"error: {error}", stderr=True)
         raise typer.Exit(_NO_MODEL) from None

@@ -1,6 +1,7 @@
 """The files of `kvgrove generate`: prompts in, results out."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, fields, replace
@@ -59,7 +60,7 @@ def check_results_path(path: Path, source: Path | None, overwrite: bool) -> None
     check_output(path)
     if path.exists() and source is not None and path.samefile(source):
         raise ValueError(f"cannot write {path}: that would overwrite the prompts")
-    if path.exists() and not overwrite:
+    if os.path.lexists(path) and not overwrite:
         raise ValueError(f"{path} exists: choose another name, or pass --overwrite")
 
 
@@ -75,9 +76,24 @@ def results_file(
             outputs = [asdict(output) for output in result.outputs]
             line = {"index": result.index, "input": jobs[result.index].record, "outputs": outputs}
             data = (json.dumps(line) + "\n").encode()
-            if not opened:
-                opened.append(stack.enter_context(path.open("wb" if overwrite else "xb")))
-            opened[0].write(data)
-            opened[0].flush()
+            try:
+                if not opened:
+                    opened.append(stack.enter_context(path.open("wb" if overwrite else "xb", 0)))
+                _write_whole(opened[0], data)
+            except OSError as error:
+                raise OSError(f"cannot write {path}: {error.strerror}") from None
 
         yield write
+
+
+def _write_whole(file: IO[bytes], data: bytes) -> None:
+    """A full disk or Ctrl-C leaves no part of a line behind."""
+    start, written = file.tell() if file.seekable() else 0, 0
+    try:
+        while written < len(data):
+            written += file.write(data[written:])
+    except BaseException:
+        with suppress(OSError):  # a pipe cannot take it back
+            if file.tell() < start + len(data):
+                file.truncate(start)
+        raise

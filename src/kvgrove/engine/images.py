@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -14,6 +15,7 @@ from kvgrove.blocks.arrays import Ids
 from kvgrove.engine.shadow import shadow
 from kvgrove.rope.positions import mrope_positions
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_tensor
+from kvgrove.runtime.extras import require
 
 
 @dataclass(eq=False)
@@ -81,6 +83,7 @@ class Vision:
 
     def _preprocess(self, images: Any) -> tuple[Tensor, Tensor]:
         if not isinstance(images, Mapping):
+            require("PIL", "an image")
             listed = images if isinstance(images, list | tuple) else [images]
             images = self._processor(images=list(map(_open, listed)), return_tensors="pt")
         grids = images.get("image_grid_thw")
@@ -91,12 +94,13 @@ class Vision:
     def _processor(self) -> Any:
         from transformers import Qwen2VLImageProcessorPil
 
-        if not (source := self._model.name_or_path):
-            raise ValueError(
-                "the model has no saved image processor, so give its images as "
-                "{'pixel_values': ..., 'image_grid_thw': ...}"
-            )
-        return Qwen2VLImageProcessorPil.from_pretrained(source)
+        if source := self._model.name_or_path:
+            with suppress(OSError):
+                return Qwen2VLImageProcessorPil.from_pretrained(source)
+        raise ValueError(
+            "no image processor was found with the model, so give its images as "
+            "{'pixel_values': ..., 'image_grid_thw': ...}"
+        )
 
 
 def _open(image: Any) -> Any:

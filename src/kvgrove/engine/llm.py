@@ -1,7 +1,7 @@
 """`LLM`: prompts in, samples out."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from random import Random
@@ -28,6 +28,7 @@ from kvgrove.engine.selfcheck import check_against_transformers
 from kvgrove.runtime.scalars import check_float, check_int
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+OnResult = Callable[[RequestOutput], object] | None
 
 
 class LLM:
@@ -49,6 +50,7 @@ class LLM:
         enforce_eager: decodes without CUDA graphs.
     """
 
+    @torch.inference_mode(False)  # the cache outlives the caller's mode
     def __init__(
         self,
         model: Any,
@@ -82,6 +84,9 @@ class LLM:
         self._tokenizer = load_tokenizer(tokenizer, source)
         self._end_tokens = end_tokens(source, self._tokenizer)
 
+        size = memory.block_bytes(paged.layers, paged.dtype, block_size)
+        memory.check_room("num_blocks", num_blocks or 0, size, paged.device)
+        memory.check_room("num_host_blocks", num_host_blocks, size, torch.device("cpu"))
         num_blocks = num_blocks or self._blocks_that_fit(block_size, share)
         self._blocks = PrefixCache(num_blocks, block_size, num_host_blocks=num_host_blocks)
         layers, place, longest = paged.layers, paged.device, num_blocks * block_size
@@ -109,7 +114,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        on_result: Callable[[RequestOutput], object] | None = None,
+        on_result: OnResult = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in their order. All are checked before any is started.
 
@@ -120,9 +125,31 @@ class LLM:
             use_tqdm: shows a progress bar, on a terminal.
             on_result: is called with each result as soon as it is complete.
         """
+        return self._collect(self._read_requests(prompts, sampling_params), use_tqdm, on_result)
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        on_result: OnResult = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, with variables for the chat template, such as `tools`."""
+        requests = self._read_requests(messages, sampling_params, chat_template_kwargs)
+        return self._collect(requests, use_tqdm, on_result)
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix. Call it after the weights have changed."""
+        with self._alone():
+            self._forget()
+
+    def _collect(
+        self, requests: list[Request], use_tqdm: bool, on_result: OnResult
+    ) -> list[RequestOutput]:
         if on_result is not None and not callable(on_result):
             raise TypeError(f"on_result must be a function, got {type(on_result).__name__}")
-        requests = self._read_requests(prompts, sampling_params)
         results = {}
         with progress_bar(len(requests), use_tqdm) as show, closing(self._run(requests)) as events:
             before = self._stats.generated_tokens
@@ -134,13 +161,6 @@ class LLM:
                 else:
                     show(len(results), self._stats.generated_tokens - before)
         return [results[index] for index in range(len(requests))]
-
-    chat = generate
-
-    def reset_prefix_cache(self) -> None:
-        """Forget every cached prefix. Call it after the weights have changed."""
-        with self._alone():
-            self._forget()
 
     def _run(self, requests: list[Request]) -> Generator[RequestOutput | Work, None, None]:
         """An exception can strike in the middle of the bookkeeping, so that is then begun anew."""
@@ -176,10 +196,7 @@ class LLM:
 
     def _follow_weights(self) -> None:
         model = self._model
-        if (now := (model.source.dtype, model.source.device)) != (model.dtype, model.device):
-            raise ValueError(
-                f"the model must stay in {model.dtype} on {model.device}, got {now[0]} on {now[1]}"
-            )
+        model.check_source()
         if self._runner.graphs is not None and (addresses := model.addresses()) != self._addresses:
             self._runner.graphs, self._addresses = DecodeGraphs(self._max_rows), addresses
 
@@ -194,7 +211,9 @@ class LLM:
             )
         return min(count, self._max_rows * -(-model.max_len // block_size))
 
-    def _read_requests(self, prompts: Any, params: Params) -> list[Request]:
+    def _read_requests(
+        self, prompts: Any, params: Params, variables: Mapping[str, Any] | None = None
+    ) -> list[Request]:
         listed = list_prompts(prompts)
         if not isinstance(params, Sequence):
             params = [SamplingParams() if params is None else params] * len(listed)
@@ -206,13 +225,18 @@ class LLM:
         requests = []
         for index, pair in enumerate(zip(listed, params, strict=True)):
             try:
-                requests.append(self._read_request(index, *pair))
+                requests.append(self._read_request(index, *pair, variables or {}))
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"prompt {index}: {error}") from None
+        for request in requests:  # only now, so that a refused call uses up no seeds
+            seed = request.params.seed
+            request.seed = self._seeds.getrandbits(64) if seed is None else seed
         return requests
 
-    def _read_request(self, index: int, given: Any, params: SamplingParams) -> Request:
+    def _read_request(
+        self, index: int, given: Any, params: SamplingParams, variables: Mapping[str, Any]
+    ) -> Request:
         if not isinstance(params, SamplingParams):
             raise TypeError(f"sampling_params must be SamplingParams, got {type(params).__name__}")
         params, model = replace(params), self._model  # the copy is checked again
@@ -222,7 +246,7 @@ class LLM:
         if params.stop and self._tokenizer is None:
             raise ValueError("stop strings need a tokenizer: pass tokenizer= to LLM")
 
-        prompt = self._reader.read(given)
+        prompt = self._reader.read(given, variables)
         length, capacity = len(prompt.tokens), self._blocks.num_blocks * self._blocks.block_size
         if length >= model.max_len:
             raise ValueError(
@@ -235,6 +259,5 @@ class LLM:
                 f"its {length:,} tokens and {max_tokens:,} new ones can never fit "
                 f"a cache of {capacity:,}"
             )
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         ends = frozenset() if params.ignore_eos else self._end_tokens
-        return Request(index, prompt, params, seed, max_tokens, ends)
+        return Request(index, prompt, params, max_tokens, ends)

@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +37,11 @@ def load_model(model: Any, dtype: DType, device: Device) -> Any:
         usual = torch.float32 if target.type == "cpu" else "auto"
         return _from_pretrained(os.fspath(model), wanted or usual).to(target)
     if not isinstance(model, transformers.PreTrainedModel):
+        parts = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+        inner = [name for name, part in parts if isinstance(part, transformers.PreTrainedModel)]
         raise TypeError(
             f"model must be a name, a folder or a transformers model, got {type(model).__name__}"
+            + (f": pass its .{inner[0]}" if inner else "")
         )
     if len(places := {str(weight.device) for weight in model.parameters()}) > 1:
         raise ValueError(f"model must be on one device, got {' and '.join(sorted(places))}")
@@ -53,18 +58,23 @@ def load_model(model: Any, dtype: DType, device: Device) -> Any:
 
 def load_tokenizer(tokenizer: Any, model: Any) -> Any:
     """By default the one that was saved with the model, or None if there is none."""
-    load = require_transformers().AutoTokenizer.from_pretrained
+    transformers = require_transformers()
     if isinstance(tokenizer, str | os.PathLike):
-        return load(tokenizer, trust_remote_code=False)
+        return _saved_tokenizer(os.fspath(tokenizer))
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase | None):
+        raise TypeError(
+            f"tokenizer must be a name, a folder or a transformers tokenizer, "
+            f"got {type(tokenizer).__name__}"
+        )
     if tokenizer is not None or not (source := model.name_or_path):
         return tokenizer
     folder = Path(source)
     if folder.is_dir() and not [*folder.glob("tokenizer*"), *folder.glob("vocab*")]:
         return None
     try:
-        return load(source, trust_remote_code=False)
+        return _saved_tokenizer(source)
     except (OSError, ValueError) as error:
-        warnings.warn(f"only token ids will work, with no tokenizer: {error}", stacklevel=3)
+        warnings.warn(f"only token ids will work, with no tokenizer: {error}", stacklevel=4)
         return None
 
 
@@ -86,15 +96,34 @@ def _read_dtype(dtype: DType) -> torch.dtype | None:
 
 def _from_pretrained(source: str, dtype: DType) -> Any:
     transformers = require_transformers()
-    try:
+    with _fetching(f"the model {source}"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             loader = transformers.AutoModelForCausalLM
         elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             loader = transformers.AutoModelForImageTextToText
         else:
-            raise ValueError(f"cannot run {source}: {config.model_type} is not a decoder")
-        return loader.from_pretrained(source, dtype=dtype, trust_remote_code=False)
-    except OSError as error:
+            raise ValueError(f"{config.model_type} is not a decoder")
+        model, report = loader.from_pretrained(
+            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+        if missing := report["missing_keys"]:  # transformers fills them with random numbers
+            raise ValueError(f"it lacks {len(missing)} of its weights, such as {min(missing)}")
+    return model
+
+
+def _saved_tokenizer(source: str) -> Any:
+    with _fetching(f"the tokenizer {source}"):
+        return require_transformers().AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+
+
+@contextmanager
+def _fetching(what: str) -> Iterator[None]:
+    """Each library under transformers has errors of its own for a damaged file."""
+    try:
+        yield
+    except Exception as error:
         reason = " ".join(str(error).split())
-        raise ModelUnavailableError(f"cannot get the model {source}: {reason}") from error
+        if isinstance(error, OSError):
+            raise ModelUnavailableError(f"cannot get {what}: {reason}") from error
+        raise ValueError(f"cannot load {what}: {reason}") from error

@@ -83,9 +83,19 @@ def working_bytes(config: Any, dtype: torch.dtype, max_tokens: int, max_rows: in
 
 def spare_bytes(device: torch.device, gpu_share: float, working: int) -> int:
     """The memory that the cache may take."""
+    free = _free_bytes(device)
+    return int(gpu_share * free) - working if device.type == "cuda" else int(_HOST_SHARE * free)
+
+
+def check_room(name: str, blocks: int, bytes_each: int, device: torch.device) -> None:
+    if blocks and blocks > (most := _free_bytes(device) // bytes_each):
+        raise ValueError(f"{name} is {blocks:,}, but {device} has free memory for only {most:,}")
+
+
+def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return int(gpu_share * torch.cuda.mem_get_info(device)[0]) - working
+        return torch.cuda.mem_get_info(device)[0]
     report = Path("/proc/meminfo")
     found = re.search(r"MemAvailable: *(\d+) kB", report.read_text()) if report.exists() else None
-    return int(_HOST_SHARE * (1024 * int(found[1]) if found else _ASSUMED_HOST_BYTES))
+    return 1024 * int(found[1]) if found else _ASSUMED_HOST_BYTES

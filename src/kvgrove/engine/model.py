@@ -36,6 +36,7 @@ class PagedModel:
         if max_model_len is None:
             max_model_len = longest or _UNSTATED_LENGTH
         self.max_len = check_int("max_model_len", max_model_len, 2, longest)
+        self._source_modules = list(source.modules())
         self._module = paged_shadow(source)
         fuse(self._module, self.max_len)
 
@@ -67,6 +68,18 @@ class PagedModel:
         )
         logits: Tensor = output.logits[0]
         return logits
+
+    def check_source(self) -> None:
+        """Its weights may change, but not what the engine was built around."""
+        source = self.source
+        if (source.dtype, source.device) != (self.dtype, self.device):
+            raise ValueError(
+                f"the model must stay in {self.dtype} on {self.device}, "
+                f"got {source.dtype} on {source.device}"
+            )
+        resized = source.config.get_text_config().vocab_size != self.vocab_size
+        if resized or list(source.modules()) != self._source_modules:
+            raise ValueError("the model's modules or vocabulary have changed: make a new LLM")
 
     def addresses(self) -> list[int]:
         """Where the weights are. A CUDA graph is good for as long as they stay there."""

@@ -33,6 +33,11 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
 
+    @property
+    def request_id(self) -> str:
+        """`index`, as vLLM gives it."""
+        return str(self.index)
+
 
 @dataclass
 class Stats:

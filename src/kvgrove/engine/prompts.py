@@ -39,7 +39,8 @@ class PromptReader:
     def __init__(self, tokenizer: Any, vision: Vision | None, vocab_size: int) -> None:
         self._tokenizer, self._vision, self._vocab_size = tokenizer, vision, vocab_size
 
-    def read(self, prompt: Any) -> Prompt:
+    def read(self, prompt: Any, variables: Mapping[str, Any]) -> Prompt:
+        """`variables` are for the chat template."""
         fields = prompt if isinstance(prompt, Mapping) else {_form_of(prompt): prompt}
         forms = [form for form in _FORMS if form in fields]
         if not forms or set(fields) - {*_FORMS, "multi_modal_data"}:
@@ -51,7 +52,7 @@ class PromptReader:
         if "messages" in fields:
             if len(forms) > 1:
                 raise ValueError(f"it must have one of {' and '.join(forms)}, got both")
-            text, inline = self._render(fields["messages"])
+            text, inline = self._render(fields["messages"], variables)
             if inline and images is not None:
                 raise ValueError("its images must be in messages or multi_modal_data, got both")
             tokens, images = self._encode(text, add_special_tokens=False), inline or images
@@ -81,20 +82,19 @@ class PromptReader:
         tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return list(tokens)
 
-    def _render(self, messages: Any) -> tuple[str, list[Any]]:
+    def _render(self, messages: Any, variables: Mapping[str, Any]) -> tuple[str, list[Any]]:
         """A conversation's text, up to the start of the reply, and its images."""
         if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
             raise TypeError(f"messages must be a list of dicts with a role, got {messages!r:.60}")
-        if not any(message.get("content") for message in messages):
+        images: list[Any] = []
+        plain = [_take_images(message, images) for message in messages]
+        if not any(message.get("content") for message in plain):
             raise ValueError("it is empty")
         if not getattr(self._tokenizer, "chat_template", None):
             raise ValueError("messages need a tokenizer with a chat template")
-        images: list[Any] = []
-        plain = [_take_images(message, images) for message in messages]
+        options = {"add_generation_prompt": True, **variables}
         try:
-            text = self._tokenizer.apply_chat_template(
-                plain, tokenize=False, add_generation_prompt=True
-            )
+            text = self._tokenizer.apply_chat_template(plain, tokenize=False, **options)
         except TemplateError as error:
             raise ValueError(f"the chat template refuses it: {error}") from None
         return text, images

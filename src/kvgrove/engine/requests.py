@@ -17,9 +17,9 @@ class Request:
     index: int
     prompt: Prompt
     params: SamplingParams
-    seed: int
     max_tokens: int
     end_tokens: frozenset[int]  # the model's own, unless they are ignored
+    seed: int = 0
     num_cached: int | None = None  # at its first admission
     keys: list[bytes] | None = None  # of the prompt's blocks, from when it nears admission
     outputs: list[CompletionOutput] = field(default_factory=list)  # as they finish

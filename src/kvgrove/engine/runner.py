@@ -52,6 +52,7 @@ class Runner:
         self._stats = stats
         self._drawn = torch.empty(0)  # the last step's tokens
 
+    @torch.inference_mode(False)  # buffers made here outlive the caller's mode
     @torch.no_grad()
     def launch(self, work: Work) -> Flight:
         self.cache.run(work.transfers)
