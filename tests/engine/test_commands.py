@@ -80,6 +80,13 @@ def test_files_read_alike_however_they_were_saved(tmp_path, encoding, as_json):
     assert [job.record["prompt"] for job in read_jobs(path, kg.SamplingParams())] == prompts
 
 
+def test_null_leaves_the_commands_setting(generate, tmp_path):
+    blank = dict.fromkeys(["messages", "prompt_token_ids", "temperature", "max_tokens"])
+    source = write_lines(tmp_path / "in.jsonl", {"prompt": "Hi", **blank})
+    out = generate("--input", source, "--max-tokens", 3, "--seed", 0).out
+    assert re.match(r"Prompt 0: Hi\n.*\n3 tokens", out, re.DOTALL)
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [
@@ -89,6 +96,7 @@ def test_files_read_alike_however_they_were_saved(tmp_path, encoding, as_json):
         ({"question": "x"}, "exactly one of"),
         ({"prompt": "x", "top_p": 2}, "top_p must"),
         ({"messages": ["x"]}, "messages must"),
+        ({"messages": [{"role": None, "content": "x"}]}, "messages must"),
     ],
 )
 def test_a_bad_line_is_named_and_the_output_is_untouched(generate, tmp_path, record, message):
@@ -151,6 +159,16 @@ def test_a_missing_model_has_a_status_of_its_own(kvgrove_command, tmp_path):
     outcome = kvgrove_command("generate", "--model", tmp_path / "absent", "x")
     assert outcome.code == 3
     assert "cannot get the model" in outcome.err
+
+
+def test_so_has_a_tokenizer_whose_download_fails(generate, monkeypatch):
+    def cut_off(*_, **__):
+        raise OSError("the connection was lost")
+
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", cut_off)
+    outcome = generate("x")
+    assert outcome.code == 3
+    assert re.search("cannot get the tokenizer .* connection was lost", outcome.err)
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

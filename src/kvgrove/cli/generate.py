@@ -103,7 +103,7 @@ def _load(*args: Any, **settings: Any) -> "LLM":
 
 
 def _show(jobs: list[Job], has_text: bool, result: RequestOutput) -> None:
-    record = jobs[result.index].record
+    record = jobs[result.index].prompt(as_chat=False)
     asked = record["messages"][-1].get("content") if "messages" in record else record.get("prompt")
     _say_indented(f"Prompt {result.index}: ", str(asked or result.prompt_token_ids))
     for each in result.outputs:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from kvgrove.runtime.lines import parse_object, read_lines
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _FORMS = {"prompt": str, "messages": list, "prompt_token_ids": list}
-_SETTINGS = {field.name for field in fields(SamplingParams)}
+_SETTINGS = [field.name for field in fields(SamplingParams)]
 
 
 class Job(NamedTuple):
@@ -24,7 +24,7 @@ class Job(NamedTuple):
     params: SamplingParams
 
     def prompt(self, as_chat: bool) -> dict[str, Any]:
-        prompt = {k: v for k, v in self.record.items() if k in (*_FORMS, "multi_modal_data")}
+        prompt = _given(self.record, (*_FORMS, "multi_modal_data"))
         if as_chat and "prompt" in prompt:
             prompt["messages"] = [{"role": "user", "content": prompt.pop("prompt")}]
         return prompt
@@ -43,17 +43,22 @@ def read_jobs(path: Path, params: SamplingParams) -> list[Job]:
 
 
 def _json_job(place: str, record: dict[str, Any], params: SamplingParams) -> Job:
-    if len(forms := [form for form in _FORMS if form in record]) != 1:
+    if len(forms := list(_given(record, _FORMS))) != 1:
         raise ValueError(
-            f"{place}: it must have exactly one of {', '.join(_FORMS)}; got {list(record)!r:.80}"
+            f"{place}: it must have exactly one of {', '.join(_FORMS)}; got {record!r:.80}"
         )
     if not isinstance(value := record[forms[0]], kind := _FORMS[forms[0]]):
         raise ValueError(f"{place}: {forms[0]} must be a {kind.__name__}, got {value!r:.60}")
     try:
-        own = replace(params, **{k: v for k, v in record.items() if k in _SETTINGS})
+        own = replace(params, **_given(record, _SETTINGS))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{place}: {error}") from None
     return Job(place, record, own)
+
+
+def _given(record: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """A table that is saved as JSON has null wherever a row gave no value."""
+    return {key: record[key] for key in keys if record.get(key) is not None}
 
 
 def check_results_path(path: Path, source: Path | None, overwrite: bool) -> None:

@@ -81,7 +81,7 @@ class LLM:
         with torch.no_grad(), torch.autocast(source.device.type, enabled=False):
             self._model = paged = PagedModel(source, max_model_len)
             check_against_transformers(paged, block_size)
-        self._tokenizer = load_tokenizer(tokenizer, source)
+        self._tokenizer = load_tokenizer(tokenizer, source, must_download=source is not model)
         self._end_tokens = end_tokens(source, self._tokenizer)
 
         size = memory.block_bytes(paged.layers, paged.dtype, block_size)

@@ -56,7 +56,7 @@ def load_model(model: Any, dtype: DType, device: Device) -> Any:
     return model
 
 
-def load_tokenizer(tokenizer: Any, model: Any) -> Any:
+def load_tokenizer(tokenizer: Any, model: Any, must_download: bool) -> Any:
     """By default the one that was saved with the model, or None if there is none."""
     transformers = require_transformers()
     if isinstance(tokenizer, str | os.PathLike):
@@ -74,6 +74,8 @@ def load_tokenizer(tokenizer: Any, model: Any) -> Any:
     try:
         return _saved_tokenizer(source)
     except (OSError, ValueError) as error:
+        if must_download and isinstance(error, ModelUnavailableError):
+            raise
         warnings.warn(f"only token ids will work, with no tokenizer: {error}", stacklevel=4)
         return None
 

@@ -110,7 +110,7 @@ def _form_of(prompt: Any) -> str:
 
 
 def _is_message(value: object) -> bool:
-    return isinstance(value, Mapping) and "role" in value
+    return isinstance(value, Mapping) and isinstance(value.get("role"), str)
 
 
 def _attached_images(data: Any) -> Any:
