@@ -136,6 +136,14 @@ def test_finished_results_outlive_ctrl_c(generate, tmp_path, monkeypatch):
     assert read_lines(target) == on_disk
 
 
+def test_ctrl_c_in_a_compiled_call_is_still_ctrl_c(generate, monkeypatch):
+    def as_numba_reports_it(self, work):
+        raise SystemError("returned a result with an exception set") from KeyboardInterrupt()
+
+    monkeypatch.setattr(Runner, "launch", as_numba_reports_it)
+    assert generate("x").code == 130
+
+
 def test_a_full_disk_leaves_only_whole_lines(tmp_path):
     target, jobs = tmp_path / "out.jsonl", [Job("", {"prompt": "x" * 100}, kg.SamplingParams())]
     result, limits = RequestOutput(0, None, [], [], 0), resource.getrlimit(resource.RLIMIT_FSIZE)

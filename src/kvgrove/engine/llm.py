@@ -175,6 +175,10 @@ class LLM:
             try:
                 yield from run_steps(scheduler, runner, self._tokenizer, stats)
                 self._interrupted = False
+            except SystemError as error:  # what Numba makes of a Ctrl-C in one of its calls
+                if _began_as_interrupt(error):
+                    raise KeyboardInterrupt from None
+                raise
             finally:
                 stats.seconds += time.perf_counter() - start
                 if self._interrupted:
@@ -261,3 +265,9 @@ class LLM:
             )
         ends = frozenset() if params.ignore_eos else self._end_tokens
         return Request(index, prompt, params, max_tokens, ends)
+
+
+def _began_as_interrupt(error: BaseException) -> bool:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return isinstance(error, KeyboardInterrupt)
