@@ -3,11 +3,12 @@ import json
 import re
 import resource
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 import kvgrove as kg
-from kvgrove.bench.generate import busy_times, idle_share
+from kvgrove.bench.generate import Workload, busy_times, idle_share, time_generate_batch
 from kvgrove.cli.prompt_files import Job, read_jobs, results_file
 from kvgrove.engine.outputs import RequestOutput
 from kvgrove.engine.planning import Planning
@@ -204,6 +205,13 @@ def test_the_benchmark_times_no_wrong_engine(kvgrove_command, monkeypatch):
     monkeypatch.setattr(Planning, "fresh", forgetful)
     outcome = kvgrove_command("bench", "generate", *TOY, "--device", "cpu", "--peer", "none")
     assert "kvgrove is wrong, so it was not timed" in outcome.err
+
+
+def test_the_benchmark_names_what_generate_batch_lacks(llama, monkeypatch):
+    monkeypatch.setattr(type(llama), "generate_batch", Mock(side_effect=MemoryError))
+    monkeypatch.setitem(sys.modules, "psutil", None)
+    with pytest.raises(ValueError, match="pip install psutil"):
+        time_generate_batch(llama, Workload(1, 4, 1, 2), seed=0)
 
 
 def test_a_kernel_is_not_charged_for_waiting_on_an_earlier_one():

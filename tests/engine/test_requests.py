@@ -1,3 +1,6 @@
+import itertools
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -75,6 +78,28 @@ def test_a_refused_call_changes_no_later_sample(llama):
     with pytest.raises(ValueError, match="prompt 1"):
         used.generate([[1], []])
     assert token_ids(used.generate([1])) == token_ids(fresh.generate([1]))
+
+
+@pytest.mark.parametrize("moment", ["call", "return"])
+def test_ctrl_c_around_a_context_manager_leaves_the_engine_free(llama, moment):
+    def strike(frame, event, _):
+        if event == moment and frame.f_code.co_name in ("__enter__", "__exit__"):
+            caller = frame.f_back.f_code.co_name
+            if caller == "_run" and next(countdown) == 0:
+                raise KeyboardInterrupt
+
+    llm, kept = kg.LLM(llama, num_blocks=1), []  # a notebook keeps the traceback
+    for skipped in range(4):
+        countdown = itertools.count(skipped, -1)
+        sys.setprofile(strike)
+        try:
+            llm.generate([1], sampled(max_tokens=1))
+        except KeyboardInterrupt as error:
+            kept.append(error)
+        finally:
+            sys.setprofile(None)
+        assert llm.generate([1], sampled(max_tokens=1))
+    assert kept
 
 
 def test_a_sample_ends_with_the_context_or_the_cache(llm, llama):

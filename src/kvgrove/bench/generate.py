@@ -20,6 +20,7 @@ from kvgrove.engine.outputs import RequestOutput
 from kvgrove.engine.params import SamplingParams
 from kvgrove.engine.planning import Planning
 from kvgrove.engine.scheduler import Work
+from kvgrove.runtime.extras import require
 
 HEAD_DIM = 128
 
@@ -235,6 +236,8 @@ def time_generate_batch(model: Any, workload: Workload, seed: int) -> Timing:
         try:
             results = model.generate_batch(prompts, sampling, batching)
         except MemoryError as error:
+            if model.device.type == "cpu":  # older releases find no free memory without it
+                require("psutil", "generate_batch on the CPU")
             raise ValueError(f"generate_batch could not start: {error}") from None
         # Some releases draw every sample, and return only the first of each prompt.
         lengths = [len(result.generated_tokens) for result in results.values()]

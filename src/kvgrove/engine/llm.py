@@ -1,8 +1,8 @@
 """`LLM`: prompts in, samples out."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from random import Random
 from threading import Lock
@@ -184,12 +184,11 @@ class LLM:
                 if self._interrupted:
                     self._forget()
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _alone(self) -> Lock:
+        """The bare lock: Ctrl-C inside a wrapper written in Python could leave it held."""
         if self._lock.locked():
             raise RuntimeError("this LLM is in the middle of a call, and takes one at a time")
-        with self._lock:
-            yield
+        return self._lock
 
     def _forget(self) -> None:
         old = self._blocks
