@@ -78,6 +78,23 @@ def test_corrupt_lengths_are_cut_to_fit_and_reported(kernels, window, monkeypatc
         planner.plan(table, lengths.clamp(max=32), query_lens)
 
 
+def test_more_queries_than_tokens_is_reported_unless_the_row_is_padding(kernels):
+    table, lengths = torch.zeros(2, 1, device=kernels).int(), [1, 0]
+    plan = kg.plan(table, lengths, query_lens=table.new_tensor([1, 3]), **SHAPE)
+    assert plan.stats.attended == 1
+    plan = kg.plan(table, lengths, query_lens=table.new_tensor([3, 1]), **SHAPE)
+    with pytest.raises(ValueError, match="query_lens of 1 rows"):
+        _ = plan.stats
+
+
+def test_a_table_too_wide_to_make_room_for_is_planned_on_the_host(kernels, monkeypatch):
+    monkeypatch.setattr("kvgrove.attn.planner.MAX_PLAN_WORDS", 1000)
+    scene = make_scene([[0]], [5], 1, kernels)
+    plan = scene.plan(on_device=True)
+    assert not plan._layout.fixed
+    scene.check(plan)
+
+
 def test_lengths_may_stay_on_the_host(kernels):
     scene = make_scene(*samples(128, [20, 3]), [2, 1], kernels)
     table = scene.indices(on_device=True)[0]

@@ -27,6 +27,15 @@ def test_a_small_batch_runs_nothing_left_over_from_a_large_one(kernels):
     assert len({replan(scene, planner, on_device) for scene, on_device in turns}) == 1
 
 
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_graph_too_small_for_the_padding_rows_still_gives_the_real_ones(kernels, on_device):
+    scene = make_scene([range(100), range(100, 200), [], []], [1600, 1600, 0, 0], 1, kernels)
+    plan = scene.planner().plan(*scene.indices(on_device))
+    expected, _ = scene.check(plan)
+    plan._layout = plan._layout._replace(least_tokens=0)  # a replay checks nothing
+    assert torch.equal(kg.attention(scene.q[:2], scene.k, scene.v, plan), expected[:2])
+
+
 def test_spare_tokens_give_zero(device):
     scene = make_scene(*samples(128, [3, 20]), [2, 1], device)
     padded = replace(scene, q=torch.cat([scene.q, scene.q * torch.nan]))
@@ -35,6 +44,8 @@ def test_spare_tokens_give_zero(device):
     assert torch.equal(out[:3], expected)
     assert (out[3:] == 0).all()
     assert (lse[3:] == -torch.inf).all()
+    sinks = torch.arange(8.0, device=device)
+    torch.testing.assert_close(padded.run(plan, sinks=sinks)[1][3:], sinks.expand(3, 8))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from tests.attn.problems import any_division, batches, forests, make_problem
 
+pytestmark = pytest.mark.usefixtures("small_gpu")
+
 SHAPES = {
     "llama": {"heads": (8, 2), "dim": 128, "block_size": 16},
     "bf16": {"heads": (8, 1), "dim": 64, "block_size": 64, "dtype": torch.bfloat16},

@@ -1,5 +1,6 @@
 """The attention ops under torch.compile."""
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -50,6 +51,18 @@ def test_new_batches_and_a_slice_for_the_output_under_inductor(device):
     assert counter.frame_count <= 2
 
 
+def test_numpy_scalars_and_planning_inside_a_compiled_function(device):
+    scene = make_scene([[0]], [9], 1, device)
+    planner = scene.planner()
+
+    def layer(scale):
+        plans = scene.plan(), planner.plan(*scene.indices())
+        return [kg.attention(scene.q, scene.k, scene.v, plan, scale)[0] for plan in plans]
+
+    scale = 1 / np.sqrt(64)
+    assert all(map(torch.equal, torch.compile(layer, backend="aot_eager")(scale), layer(scale)))
+
+
 def test_a_compiled_call_is_still_checked(device):
     scene = make_scene([[5]], [3], 1, device)
     compiled = torch.compile(kg.attention, fullgraph=True, backend="aot_eager")
@@ -64,7 +77,7 @@ def test_opcheck(device, mla):
     if mla:
         tensors = [*tensors[0].split([64, 32], -1), *tensors[1][:, :, 0].split([64, 32], -1)]
     out, lse = scene.run(plan)
-    options = (0.1, None, lse[0].clone(), None, None, None, None)
+    options = (lse[0].clone(), [None, torch.tensor(9.0), None, None], 0.1, None, None, None)
     arguments = (tensors, plan._buffer, plan._numbers, *options, out, lse)
     torch.library.opcheck(dispatch.attention_op, arguments)
     torch.library.opcheck(dispatch.merge_op, (out, lse, -out, lse - 1))

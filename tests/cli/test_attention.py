@@ -49,7 +49,9 @@ def test_bench_writes_what_it_shows(kvgrove_command, tmp_path, trace):
 
 
 @pytest.mark.parametrize(
-    "features", [["--queries", 9], ["--mla", "--queries", 2], ["--fp8"], ["--deterministic"]], ids=str
+    "features",
+    [["--queries", 9], ["--mla", "--queries", 2], ["--fp8"], ["--deterministic"]],
+    ids=str,
 )
 def test_bench_takes_each_feature(kvgrove_command, tmp_path, features):
     path = tmp_path / "out.json"

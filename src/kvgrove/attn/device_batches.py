@@ -54,8 +54,7 @@ def check_device_batch(
 
     tokens = least_tokens = rows
     if _is_on(query_lens, device):
-        tokens = min(rows * max(longest, 1), MAX_DEVICE_QUERY_TOKENS)
-        tokens, least_tokens = tokens if causal else MAX_DEVICE_QUERY_TOKENS, 0
+        tokens, least_tokens = MAX_DEVICE_QUERY_TOKENS, 0
     elif query_lens is not None:
         counts = check_lengths("query_lens", query_lens, rows, MAX_QUERY_TOKENS)
         check_queries(counts, counts if lengths is None else lengths, causal)
@@ -90,7 +89,9 @@ def _check_vector(name: str, values: Tensor, rows: int) -> Tensor:
 
 
 def _as_int32(name: str, values: Tensor) -> Tensor:
-    if values.numel() and (values.is_floating_point() or values.dtype == torch.bool):
+    if values.numel() and (
+        values.is_floating_point() or values.is_complex() or values.dtype == torch.bool
+    ):
         raise TypeError(f"{name} must hold integers, got {values.dtype}")
     if values.dtype != torch.int32:  # what is out of range must not wrap back into it
         values = values.long().clamp(-1, MAX_BLOCK_ID).int()

@@ -24,6 +24,7 @@ _cut_bands = Launcher(cut.cut_bands)
 _deal_bands = Launcher(deal.deal_bands)
 _write_steps = Launcher(write.write_steps)
 _write_items = Launcher(write.write_items)
+_publish = Launcher(write.publish)
 
 _ONE = (1, 1, 1)
 _STEP_PROGRAMS = 8  # for one row, at most
@@ -87,6 +88,7 @@ def write_plan(
     _write_steps(device, grid, (table, rows, buffer), (count, stride, layout.steps_at), fixed)
     numbers = (band_stride, candidates, layout.merges, *layout[:4])
     _write_items(device, (layout.places, 1, 1), (bands, deals, times, buffer), numbers, fixed)
+    _publish(device, _ONE, (), (), fixed, num_warps=1)
 
 
 @lru_cache(maxsize=256)

@@ -6,13 +6,15 @@ A plan reaches an op as its two tensors. All checks are made inside, when the op
 import functools
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvgrove.attn.calls import check_call, check_mla_operands, check_operands
 from kvgrove.attn.plans import Plan
-from kvgrove.cache.fp8 import Scale
+from kvgrove.cache.fp8 import Scale, join_scale, split_scale
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_tensor
 from kvgrove.runtime.compiled import will_write
@@ -41,14 +43,18 @@ def attend(
     if out is None:
         out = q.new_empty(*q.shape[:2], (tensors[2] if len(tensors) == 3 else q).shape[-1])
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-    (k_tensor, k_number), (v_tensor, v_number) = (
-        (each.detach(), None) if isinstance(each, Tensor) else (None, each) for each in scales
-    )
+    held, plain = zip(*map(_split_number, (scale, softcap, *scales)), strict=True)
     inputs, sinks = [each.detach() for each in tensors], None if sinks is None else sinks.detach()
-    options = (scale, softcap, sinks, k_tensor, k_number, v_tensor, v_number)
     will_write(out, lse)
-    attention_op(inputs, plan._buffer, plan._numbers, *options, out, lse)
+    attention_op(inputs, plan._buffer, plan._numbers, sinks, list(held), *plain, out, lse)
     return out if lse is None else (out, lse)
+
+
+def _split_number(value: Any) -> tuple[Tensor | None, float | None]:
+    """An op's arguments have one type each, and the compiler traces NumPy's scalars as tensors."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = torch.as_tensor(value, dtype=torch.float32)
+    return split_scale(value.detach() if isinstance(value, Tensor) else value)
 
 
 @torch.library.custom_op("kvgrove::attention", mutates_args=("out", "lse"))
@@ -56,20 +62,19 @@ def attention_op(
     tensors: list[Tensor],
     plan_buffer: Tensor,
     plan_numbers: Tensor,
+    sinks: Tensor | None,
+    held: list[Tensor | None],  # each of the next four that is a tensor
     scale: float | None,
     softcap: float | None,
-    sinks: Tensor | None,
-    k_scales: Tensor | None,
     k_scale: float | None,
-    v_scales: Tensor | None,
     v_scale: float | None,
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
     plan = Plan._restore(plan_buffer, plan_numbers)
     operands = (check_operands if len(tensors) == 3 else check_mla_operands)(plan, *tensors)
-    scales = k_scale if k_scales is None else k_scales, v_scale if v_scales is None else v_scales
-    call = check_call(operands, scale, softcap, sinks, *scales, out, lse)
+    numbers: list[Any] = list(map(join_scale, held, (scale, softcap, k_scale, v_scale)))
+    call = check_call(operands, numbers[0], numbers[1], sinks, numbers[2], numbers[3], out, lse)
     _backend(uses_triton(out.device)).attend(call, plan)
 
 

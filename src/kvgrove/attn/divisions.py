@@ -104,9 +104,12 @@ def _deal_segments(whole: Tiling, batch: SortedBatch, speed: Pace) -> Iterator[D
     tiling = tile(queries, walks, whole.shape, speed.room, pack=False)
     steps = np.empty((tiling.steps, step_width(step_tokens, geometry.block_size)), np.int32)
     batch.write_steps(steps, tiling)
+    budget = slot_budget(speed, rules)
     for longest in (0, tiling.work // places):
-        pieces, slots, deepest = split_at_segments(tiling.bands, steps, step_tokens, longest)
-        if 0 < slots <= slot_budget(speed, rules):
+        pieces, slots, deepest = split_at_segments(
+            tiling.bands, steps, step_tokens, longest, budget
+        )
+        if 0 < slots <= budget:
             as_bands = np.ascontiguousarray(pieces[:, 1:])
             dealt, busiest, _, _ = deal_bands(as_bands, places, NEVER, speed.overhead)
             time = predict(speed, busiest, len(pieces), forest.distinct, float(slots), deepest)

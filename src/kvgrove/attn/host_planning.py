@@ -46,7 +46,7 @@ def write_plan(
         )
         check_plan_size(offsets[-1], "block_table and seq_lens")
     else:
-        offsets = [*fixed[:4], fixed.steps_at + step_words]
+        offsets = (*fixed[:4], fixed.steps_at + step_words)
 
     # PyTorch does not hand pinned memory out again until the uploads that read it have finished.
     staging = torch.empty(offsets[-1], dtype=torch.int32, device="cpu", pin_memory=pinned)
@@ -60,8 +60,8 @@ def write_plan(
     tables.header[HEADER_TOKENS] = tokens
 
     if fixed is None:
-        launch = [len(pieces), merges, slots, depth, False, tokens, tokens, forest.max_block]
-        layout = Layout._make(offsets + launch)
+        found = (len(pieces), merges, slots, tokens, tokens)
+        layout = Layout(*offsets, *found, merge_depth=depth, max_block=forest.max_block)
     else:
         overhead = pace(tiling.shape, geometry, H100).overhead
         chain_items(tables.items, len(pieces), fixed.places, overhead)

@@ -82,7 +82,7 @@ def attend(call: Call, plan: Plan) -> None:
     if tokens == 0:
         return
     gpu = describe_gpu(device)
-    forms = [None if each is None else (each.shape[3], each.stride()) for each in (k, v, k_pe)]
+    forms = [None if each is None else _form(each) for each in (k, v, k_pe)]
     constants, merging, options = _configure(
         plan._recipe,
         gpu,
@@ -129,7 +129,15 @@ def attend(call: Call, plan: Plan) -> None:
         device,
         (min(layout.merges, tokens), -(-constants.q_heads // heads), 1),
         (partial, out, lse, sinks, v_scales, buffer),
-        (layout.merges_at, layout.sources_at, tokens, lse_stride, v_scale.stride, v_scale.number),
+        (
+            layout.merges_at,
+            layout.sources_at,
+            layout.merges,
+            tokens,
+            lse_stride,
+            v_scale.stride,
+            v_scale.number,
+        ),
         (out.stride(), merging, heads, unroll),
         launch_pdl=constants.overlap,
         enable_fp_fusion=False,
@@ -153,6 +161,12 @@ def merge(
         (lse.numel(), *lse_a.stride(), *lse_b.stride()),
         (out_a.stride(), out_b.stride(), constants),
     )
+
+
+def _form(cache: torch.Tensor) -> Form:
+    """The stride of a lone head is never used, so it must not cause a compile."""
+    (_, _, heads, width), (block, token, head, element) = cache.shape, cache.stride()
+    return width, (block, token, head if heads > 1 else 0, element)
 
 
 @cache

@@ -8,7 +8,6 @@ from torch import Tensor
 from kvgrove.attn import dispatch
 from kvgrove.attn.plans import Plan
 from kvgrove.cache.fp8 import Scale
-from kvgrove.runtime.checks import check_float
 
 
 @overload
@@ -71,7 +70,8 @@ def attention(
         out: where to write the output, with any strides.
         return_lse: also return the logits' log-sum-exp: float32 [tokens, q_heads], natural log.
 
-    A query with no keys gives an output of 0 and an LSE of -inf. No gradient is recorded.
+    A query with no keys gives an output of 0 and an LSE of -inf or its sink.
+    No gradient is recorded.
     """
     tensors, scales = [q, k_cache, v_cache], (k_scale, v_scale)
     return dispatch.attend(tensors, plan, scale, softcap, sinks, scales, out, return_lse)
@@ -134,7 +134,7 @@ def mla_attention(
     The output is [tokens, heads, latent]. The rest is as for `attention`.
     """
     if scale is None:
-        check_float("scale", scale)
+        raise TypeError("scale must be a number: mla_attention has no default for it")
     tensors, scales = [q_nope, q_pe, ckv_cache, kpe_cache], (k_scale, k_scale)
     return dispatch.attend(tensors, plan, scale, softcap, sinks, scales, out, return_lse)
 

@@ -6,13 +6,15 @@ from kvgrove.attn.arguments import Indices, check_geometry, check_rules
 from kvgrove.attn.device_batches import DeviceBatch, check_device_batch, plans_on_device
 from kvgrove.attn.divisions import SortedBatch, divide_for_gpu, divide_for_twin
 from kvgrove.attn.host_planning import sort_batch, write_plan
-from kvgrove.attn.limits import MAX_QUERY_TOKENS, MAX_ROW_TOKENS, MAX_ROWS
-from kvgrove.attn.plans import Capacity, Plan, Recipe, fixed_layout
+from kvgrove.attn.limits import MAX_PLAN_WORDS, MAX_QUERY_TOKENS, MAX_ROW_TOKENS, MAX_ROWS
+from kvgrove.attn.plans import Capacity, Plan, Recipe, check_plan_size, fixed_layout
 from kvgrove.attn.shapes import Geometry, Gpu, Rules, describe_gpu, tile_shapes, twin_shape
 from kvgrove.runtime.backend import resolve_device, uses_triton
 from kvgrove.runtime.checks import check_int
+from kvgrove.runtime.compiled import outside_compiler
 
 
+@outside_compiler
 def plan(
     block_table: Indices,
     seq_lens: Indices,
@@ -44,6 +46,7 @@ def plan(
 
     The three may be tensors, arrays or lists of any integer type. A table on the GPU is planned
     there, and any other on the host. Both work on the current stream, and neither waits for it.
+    Values that are only on the GPU are made safe and not checked, unless KVGROVE_CHECK_INDICES=1.
     """
     geometry = check_geometry(num_q_heads, num_kv_heads, head_dim, block_size)
     rules = check_rules(window, causal, deterministic, share)
@@ -59,7 +62,9 @@ def plan(
             block_table, seq_lens, query_lens, geometry.block_size, rules.causal
         )
         recipe = _fixed_recipe(geometry, rules, gpu)
-        return plan_on_device(blank_plan(recipe, given.size, gpu, devices), given, given.size, gpu)
+        if fixed_layout(recipe, given.size, gpu).words <= MAX_PLAN_WORDS:
+            blank = blank_plan(recipe, given.size, gpu, devices)
+            return plan_on_device(blank, given, given.size, gpu)
 
     batch = sort_batch(block_table, seq_lens, query_lens, geometry, rules)
     division = divide_for_gpu(batch, gpu) if gpu else divide_for_twin(batch, twin_shape(rules))
@@ -110,12 +115,14 @@ class Planner:
         with torch.inference_mode(False):  # so that it can be rewritten in either mode
             self._plan = blank_plan(recipe, self._capacity, self._gpu, (target,))
 
+    @outside_compiler
     def plan(
         self, block_table: Indices, seq_lens: Indices, query_lens: Indices | None = None
     ) -> Plan:
         """Plan a batch, in place of the last one: the result is always the same object.
 
         The buffer is rewritten on the current stream, after the work that is queued there.
+        Lengths that are only on the GPU are cut to the capacity; `plan.stats` then raises.
         """
         plan, gpu = self._plan, self._gpu
         geometry, rules, _ = plan._recipe
@@ -149,6 +156,7 @@ def blank_plan(
 ) -> Plan:
     """A plan with a fixed layout, for the two functions below to fill."""
     layout = fixed_layout(recipe, capacity, gpu)
+    check_plan_size(layout.words, f"{capacity.rows:,} rows of up to {capacity.row_tokens:,} tokens")
     buffer = torch.empty(layout.words, dtype=torch.int32, device=devices[0])
     return Plan(recipe, layout, buffer, devices)
 

@@ -91,8 +91,8 @@ class Plan:
         header = self._buffer[:HEADER_WIDTH].cpu().numpy()
         if faults := header[HEADER_FAULTS]:
             raise ValueError(
-                f"the seq_lens or query_lens of {faults} rows were negative, or beyond the table "
-                "or the Planner's capacity, and were cut to fit; KVGROVE_CHECK_INDICES=1 names them"
+                f"the seq_lens or query_lens of {faults} rows were negative, or beyond the row, "
+                "the table or the Planner's capacity; KVGROVE_CHECK_INDICES=1 names them"
             )
         return PlanStats(*header.view(np.int64)[HEADER_STATS : HEADER_STATS + 3].tolist())
 
@@ -126,8 +126,7 @@ def fixed_layout(recipe: Recipe, capacity: Capacity, gpu: Gpu | None) -> Layout:
     )
     items = capacity.bands(recipe) + 2 * places + slots
     offsets = place_tables(items, tokens, merges, slots, (steps + 1) * recipe.step_width)
-    check_plan_size(offsets[-1], f"{rows:,} rows of up to {row_tokens:,} tokens")
-    return Layout._make([*offsets, places, merges, slots, 0, True, 0, tokens, -1])
+    return Layout(*offsets, places, merges, slots, least_tokens=0, most_tokens=tokens, fixed=True)
 
 
 def check_plan_size(words: int, cause: str) -> None:

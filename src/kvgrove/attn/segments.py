@@ -42,11 +42,12 @@ def whole_segments(walks: Ints, step_tokens: int) -> Ints:
 
 @native
 def split_at_segments(
-    bands: Ints, steps: Ints, step_tokens: int, longest: int
+    bands: Ints, steps: Ints, step_tokens: int, longest: int, budget: int
 ) -> tuple[Ints, int, int]:
     """Cut bands of more than `longest` steps into segments. Their links must be whole ones.
 
     Returns the pieces as (band, first step, steps), their slots, and the most pieces of one band.
+    It gives up once the slots exceed `budget`.
     """
     pieces = []
     slots = deepest = 0
@@ -64,6 +65,8 @@ def split_at_segments(
                 pieces.append((index, first, step + 1 - first))
                 slots, first, last = slots + last - (mask & 255), step + 1, 0
         deepest = max(deepest, len(pieces) - before)
+        if slots > budget:
+            break
     table = np.empty((len(pieces), 3), np.int64)
     for index, piece in enumerate(pieces):
         table[index] = piece

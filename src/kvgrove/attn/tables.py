@@ -40,6 +40,8 @@ STEP_POSITION = 1  # of its first token
 STEP_BLOCKS = 2
 MAX_BAND_QUERIES = 255
 
+Offsets = tuple[int, int, int, int, int]  # the first five fields of a `Layout`
+
 
 class Layout(NamedTuple):
     """Where a plan's tables lie, and what a launch must know of them."""
@@ -52,11 +54,11 @@ class Layout(NamedTuple):
     places: int  # the first so many items each start a program
     merges: int  # the entries that a launch looks at
     slots: int
-    merge_depth: int  # the most slots in one merge, unless the layout is fixed
-    fixed: bool  # whether it serves any batch within a capacity
     least_tokens: int  # that q may have
     most_tokens: int
-    max_block: int  # the largest block id in use; -1 if there is none, or only the GPU knows
+    fixed: bool = False  # whether it serves any batch within a capacity
+    merge_depth: int = 0  # the most slots in one merge, unless it does
+    max_block: int = -1  # the largest block id in use, if there is one and the host knows it
 
 
 class Tables(NamedTuple):
@@ -70,16 +72,16 @@ class Tables(NamedTuple):
     steps: Ints
 
 
-def place_tables(items: int, tokens: int, merges: int, sources: int, steps: int) -> list[int]:
-    """The first five fields of a `Layout`, from the tables' entries, and the words of the steps."""
+def place_tables(items: int, tokens: int, merges: int, sources: int, steps: int) -> Offsets:
+    """Where the tables lie, from the tables' entries, and the words of the steps."""
     queries_at = HEADER_WIDTH + items * ITEM_WIDTH
     merges_at = queries_at + tokens * QUERY_WIDTH
     sources_at = merges_at + merges * MERGE_WIDTH
     steps_at = -(-(sources_at + sources) // 2) * 2
-    return [queries_at, merges_at, sources_at, steps_at, steps_at + steps]
+    return queries_at, merges_at, sources_at, steps_at, steps_at + steps
 
 
-def view_tables(host: Ints, offsets: list[int] | Layout, width: int) -> Tables:
+def view_tables(host: Ints, offsets: Offsets | Layout, width: int) -> Tables:
     queries_at, merges_at, sources_at, steps_at = offsets[:4]
     return Tables(
         host[:HEADER_WIDTH],

@@ -47,7 +47,7 @@ class Run(NamedTuple):
         return tokens.transpose(1, 2)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def attend(call: Call, plan: Plan) -> None:
     geometry, rules, _ = plan._recipe
     kv_heads, group, device = geometry.kv_heads, geometry.group, call.q.device
@@ -93,7 +93,8 @@ def attend(call: Call, plan: Plan) -> None:
                 k, v = (_fresh(each[:, :, first:last]) for each in (keys, values))
                 add(query, query + 1, _dense(_fresh(own), k, v, None, call))
 
-    for target, sorted_, spare in ((call.out, outs, 0), (call.lse, lses, -math.inf)):
+    no_keys = -math.inf if call.sinks is None else call.sinks
+    for target, sorted_, spare in ((call.out, outs, 0), (call.lse, lses, no_keys)):
         if target is not None:
             by_token = sorted_[0].to(target.dtype).unflatten(1, (len(order), group)).transpose(0, 1)
             target.index_copy_(0, order, by_token.flatten(1, 2))

@@ -26,7 +26,7 @@ def warmup(
     num_kv_heads: int,
     head_dim: int,
     block_size: int,
-    dtype: torch.dtype = torch.float16,
+    dtype: torch.dtype | None = None,
     caches: tuple[Tensor, Tensor] | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -39,7 +39,7 @@ def warmup(
     """Compile the planners and kernels for one kind of layer, so that no batch has to.
 
     Args:
-        dtype: of the queries.
+        dtype: of the queries. By default the caches', or float16 if those are FP8 or not given.
         caches: one layer's (K, V), or MLA's (ckv, kpe), as they will be passed. Kernels depend on
             their dtype, widths and strides; nothing is written to them. By default they are
             dense and of `dtype`, and a head wider than 256 is MLA's, with a rotary part of 64.
@@ -48,10 +48,12 @@ def warmup(
     """
     geometry = check_geometry(num_q_heads, num_kv_heads, head_dim, block_size)
     rules = check_rules(window, causal, deterministic, share)
-    if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"dtype must be float16, bfloat16 or float32, got {dtype}")
     if caches is not None and not (len(caches) == 2 and all(map(torch.is_tensor, caches))):
         raise TypeError("caches must be a pair of tensors")
+    if dtype is None:
+        dtype = caches[0].dtype if caches and caches[0].itemsize > 1 else torch.float16
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be float16, bfloat16 or float32, got {dtype}")
     target = resolve_device(caches[0].device if caches is not None and device is None else device)
     zeros = partial(torch.zeros, dtype=dtype, device=target)
     if caches is None and geometry.latent:

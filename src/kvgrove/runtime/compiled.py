@@ -1,9 +1,27 @@
-"""What an op that writes in place needs from `torch.compile`, and does not get by default."""
+"""What kvgrove's calls need from `torch.compile`, and do not get by default."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 torch.library.define("kvgrove::touch", "(Tensor(a!) written, Tensor read) -> ()")
+
+
+def outside_compiler(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, without the cost of importing the compiler until it is in use."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return run(*args, **kwargs)
+
+    return call
 
 
 def will_write(*tensors: Tensor | None) -> None:

@@ -30,8 +30,7 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Wait for the kernel before this one, then let the one after it start.
 
     From Hopper on, a kernel can start early and read its plan while the one before it finishes.
-    Nothing else may be read or written before this call. The planning kernels never call it, so
-    they have finished before anything after them starts.
+    Nothing else may be read or written before this call.
     """
     if OVERLAP:
         gdc_wait()

@@ -16,7 +16,14 @@ from kvgrove.runtime.kernels import narrow
 
 
 @triton.jit(
-    do_not_specialize=["merges_at", "sources_at", "tokens", "lse_stride", "v_scale_stride"],
+    do_not_specialize=[
+        "merges_at",
+        "sources_at",
+        "merges",
+        "tokens",
+        "lse_stride",
+        "v_scale_stride",
+    ],
     do_not_specialize_on_alignment=["lse_ptr", "sinks_ptr", "v_scales_ptr"],
 )
 def merge_slots(
@@ -28,6 +35,7 @@ def merge_slots(
     plan_ptr: tl.tensor,  # int32: see `tables`
     merges_at: tl.int32,
     sources_at: tl.int32,
+    merges: tl.int32,
     tokens: tl.int32,
     lse_stride: tl.int32,  # 0 if no LSE is wanted
     v_scale_stride: tl.int32,
@@ -37,23 +45,53 @@ def merge_slots(
     HEADS: tl.constexpr,  # that one program merges
     UNROLL: tl.constexpr,  # slots loaded at once
 ) -> None:
-    """One program finishes a few heads of one query, from its slots in the order of the plan.
+    """One program finishes a few heads of one query; of more, if the batch has more than q.
 
     The programs also clear the outputs of tokens that q has and the batch has not.
     """
-    merge = plan_ptr + merges_at + tl.program_id(0) * MERGE_WIDTH
-    token, count = tl.load(merge + MERGE_TOKEN), tl.load(merge + MERGE_COUNT)
-    sources = plan_ptr + sources_at + tl.load(merge + MERGE_FIRST)
     first_spare = tl.load(plan_ptr + HEADER_TOKENS) + tl.program_id(0)
     v_scales = (v_scales_ptr, v_scale_stride, v_scale)
     outputs = (out_ptr, out_strides, lse_ptr, lse_stride, tokens, sinks_ptr, v_scales)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     used = head < C.q_heads
 
+    index = tl.program_id(0)
+    merge = _read_merge(plan_ptr + merges_at, index, merges)
+    while merge[0] >= 0:
+        token, first, count = merge
+        index += tl.num_programs(0)
+        merge = _read_merge(plan_ptr + merges_at, index, merges)
+        state = _fold(partial_ptr, plan_ptr + sources_at + first, count, head, C, HEADS, UNROLL)
+        await_inputs(C.overlap)
+        finish(outputs, token, head, used, state, C)
+    await_inputs(C.overlap)
+    for spare in range(first_spare, tokens, tl.num_programs(0)):
+        finish(outputs, spare + head * 0, head, used, empty_state(HEADS, held_width(C.v_dim)), C)
+
+
+@triton.jit
+def _read_merge(merges_ptr: tl.tensor, index: tl.tensor, merges: tl.tensor) -> tl.tuple:
+    entry, real = merges_ptr + index * MERGE_WIDTH, index < merges
+    token = tl.load(entry + MERGE_TOKEN, mask=real, other=-1)
+    return token, tl.load(entry + MERGE_FIRST, mask=real), tl.load(entry + MERGE_COUNT, mask=real)
+
+
+@triton.jit
+def _fold(
+    partial_ptr: tl.tensor,
+    sources: tl.tensor,
+    count: tl.tensor,
+    head: tl.tensor,
+    C: tl.constexpr,
+    HEADS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tuple:
+    """The softmax state of the listed slots, taken in their order."""
+    used = head < C.q_heads
     state = empty_state(HEADS, held_width(C.v_dim))
     head_at, head_mask = vectors(partial_ptr, head, head, used, C.v_dim, 0, C.v_dim, 1)
     peak_at = partial_ptr + C.q_heads * C.v_dim + head
-    for done in range(0, tl.where(token < 0, 0, count), UNROLL):
+    for done in range(0, count, UNROLL):
         # The inner loops are unrolled, so that all their loads are in flight together.
         slots = ()  # type: tl.tuple
         for part in tl.static_range(UNROLL):
@@ -69,16 +107,12 @@ def merge_slots(
             parts += ((peak, total, acc),)
         for part in tl.static_range(UNROLL):
             state = absorb(state, parts[part])
-
-    await_inputs(C.overlap)
-    if token >= 0:
-        finish(outputs, token, head, used, state, C)
-    for spare in range(first_spare, tokens, tl.num_programs(0)):
-        finish(outputs, spare + head * 0, head, used, empty_state(HEADS, held_width(C.v_dim)), C)
+    return state
 
 
 @triton.jit(
-    do_not_specialize=["count", "a_row_stride", "a_head_stride", "b_row_stride", "b_head_stride"]
+    do_not_specialize=["count", "a_row_stride", "a_head_stride", "b_row_stride", "b_head_stride"],
+    do_not_specialize_on_alignment=["lse_a_ptr", "lse_b_ptr"],
 )
 def merge_pairs(
     out_a_ptr: tl.tensor,  # [rows, heads, head_dim]

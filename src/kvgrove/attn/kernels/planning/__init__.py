@@ -3,5 +3,5 @@
 sort.py    measure_rows, rank_rows, link_rows
 cut.py     cut_bands
 deal.py    deal_bands
-write.py   write_steps, write_items
+write.py   write_steps, write_items, publish
 """

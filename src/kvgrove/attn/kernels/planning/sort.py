@@ -33,7 +33,10 @@ def measure_rows(
         first = tl.minimum(ends - wanted, most_tokens).to(tl.int32)
         queries = tl.minimum(ends, most_tokens).to(tl.int32) - first
         length = tl.minimum(tl.maximum(claimed_length, 0), most_length)
-        faults += tl.sum(((length != claimed_length) | (queries != claimed)).to(tl.int32))
+        wrong = (length != claimed_length) | (queries != claimed)
+        if C.causal:
+            wrong |= (queries > length) & (length > 0)
+        faults += tl.sum(wrong.to(tl.int32))
         tokens += tl.sum(wanted)
 
         length = tl.where(queries > 0, length, 0)

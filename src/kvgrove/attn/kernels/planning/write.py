@@ -108,7 +108,8 @@ def write_items(
         query = tl.arange(0, TILE_ROWS)
         real = query < tl.load(at(bands, scratch.BAND_QUERIES, last))
         listed = tl.load(at(bands, scratch.BAND_QUERY, last)) + query
-        token = tl.load(plan_ptr + queries_at + listed * fields.QUERY_WIDTH, mask=real)
+        queries = plan_ptr + queries_at + listed * fields.QUERY_WIDTH
+        token = tl.load(queries + fields.QUERY_TOKEN, mask=real)
         merge = tl.sum(tl.where(each <= place, merged, 0)) + query
         entry = plan_ptr + merges_at + merge * fields.MERGE_WIDTH
         parts = tl.sum(tl.where(cut_band == last, pieces, 0))
@@ -135,7 +136,8 @@ def _write_chain(
         begin = tl.where(band == first, first_offset, 0)
         steps = tl.where((band == last) & (last_offset > 0), last_offset, size) - begin
         first_step = read(bands, scratch.BAND_FIRST_STEP, band, real) + begin
-        backwards = 2 * steps > size * (2 if C.deterministic else 2 - place % 2)  # see `schedule`
+        may_turn = 0 if C.deterministic else place % 2  # see `schedule.write_items`
+        backwards = 2 * steps * may_turn > size
         first_step += tl.where(backwards, steps - 1, 0)
 
         index = tl.where(band == first, place, C.places + band)
@@ -172,3 +174,10 @@ def _split_item(tables: tl.tuple, index: tl.tensor, number: tl.tensor, C: tl.con
     query = tl.arange(0, TILE_ROWS)
     slot = tl.where((query >= start) & (query < stop), number * C.room + query - start, -1)
     tl.store(sources_ptr + query * 2 * C.places + number, slot, mask=query < size)
+
+
+@planning_kernel
+def publish(C: tl.constexpr) -> None:
+    """Does nothing. Attention may start before the writes of the kernel just before it are
+    visible, and reads its plan at once; so that kernel must not be one that writes the plan."""
+    return
