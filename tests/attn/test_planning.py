@@ -137,3 +137,11 @@ def test_the_largest_promised_batches(rows, tokens):
     out, lse = kg.attention(cache.new_zeros(rows, 1, 32), cache, cache, plan, return_lse=True)
     torch.testing.assert_close(out, torch.full_like(out, 2))
     torch.testing.assert_close(lse, torch.full_like(lse, np.log(tokens)))
+
+
+@pytest.mark.parametrize("tree", ["64_4096", "128_4096", "24_3000", "256_1024"])
+def test_a_long_unshared_read_fills_the_gpu_with_narrow_tiles(plan_for_h100, tree):
+    batch = tree_batch(tree, 32)
+    plan = plan_for_h100(batch.table, batch.lengths, 32, heads=(32, 8))
+    assert plan._recipe.shape.lanes == 16
+    assert plan._layout.places * 8 >= 0.95 * 3 * 132

@@ -46,18 +46,21 @@ def deal_bands(bands: Ints, places: int, share: int, overhead: int) -> tuple[Int
 
 @native
 def best_deal(
-    bands: Ints, pace: Pace, distinct: int, tokens: int, crossing: float, budget: int
+    bands: Ints, pace: Pace, distinct: int, tokens: int, crossing: float, budget: int, fill: bool
 ) -> tuple[Ints, int, float]:
     """The bands left whole, or dealt evenly to 1, 2, ... programs on each multiprocessor.
 
     `crossing` is the queries that see an average step, and `budget` the most slots to use.
+    With `fill`, a deal that leaves places empty counts as infinitely slow.
     Returns the fastest deal's pieces, a bound on its slots, and its time.
     """
     count = len(bands)
     work = bands[:, BAND_STEPS].sum() + pace.overhead * count
     best, busiest, _, _ = deal_bands(bands, pace.places, NEVER, pace.overhead)
     best_slots, best_us = 0, predict(pace, busiest, count, distinct, 0.0, 0)
-    for resident in range(1, pace.resident + 1 if budget else 0):
+    if fill and count < pace.places:
+        best_us = np.inf
+    for resident in range(pace.resident if fill else 1, pace.resident + 1 if budget else 0):
         places = max(int(resident / pace.crowd_per_item + 1e-9), 1)
         if count >= places and resident < pace.resident:
             continue

@@ -76,8 +76,11 @@ def candidates(batch: SortedBatch, gpu: Gpu, only: TileShape | None = None) -> I
         walks = tiling.walks if narrow.step_tokens == wide.step_tokens else batch.walks(narrow)
         narrower = tile(queries, walks, narrow, narrow.room(geometry))
         if narrower.work * narrow.step_tokens <= 1.25 * tiling.work * wide.step_tokens:
-            tiling, speed = narrower, pace(narrow, geometry, gpu)
-            yield _deal(tiling, batch, speed, may_split)
+            # Over a long read they are even only if they fill every multiprocessor.
+            narrow_speed = pace(narrow, geometry, gpu)
+            yield _deal(narrower, batch, narrow_speed, may_split, fill=not short)
+            if short:
+                tiling, speed = narrower, narrow_speed
 
     # Bands with fewer queries than fit can fill the GPU with no splits, and so with no merge.
     room = -(-len(queries.table) // max(speed.places * min(speed.resident, 2) // speed.resident, 1))
@@ -86,13 +89,15 @@ def candidates(batch: SortedBatch, gpu: Gpu, only: TileShape | None = None) -> I
         yield _deal(thinner, batch, speed, may_split=False)
 
 
-def _deal(tiling: Tiling, batch: SortedBatch, speed: Pace, may_split: bool) -> Division:
+def _deal(
+    tiling: Tiling, batch: SortedBatch, speed: Pace, may_split: bool, fill: bool = False
+) -> Division:
     forest, tokens = batch.forest, len(batch.queries.table)
     walked = len(forest.rows) * tiling.work * tiling.shape.step_tokens
     crossing = forest.attended * tokens / max(walked, 1)
     budget = slot_budget(speed, batch.rules) if may_split else 0
     return Division(
-        tiling, *best_deal(tiling.bands, speed, forest.distinct, tokens, crossing, budget)
+        tiling, *best_deal(tiling.bands, speed, forest.distinct, tokens, crossing, budget, fill)
     )
 
 
