@@ -55,10 +55,13 @@ def test_bench_writes_what_it_shows(kvgrove_command, tmp_path, trace):
 )
 def test_bench_takes_each_feature(kvgrove_command, tmp_path, features):
     path = tmp_path / "out.json"
-    done = kvgrove_command("bench", "attention", "1,4_64,16", *features, "--json", path, *SMALL)
+    done = kvgrove_command(
+        "bench", "attention", "1,4_64,16", *features, "--wrapper", "--json", path, *SMALL
+    )
     assert done.code == 0, done.err
     (result,) = json.loads(path.read_text())["results"]
     assert result["distinct_tokens"] == 128
+    assert result["wrapper_us"] > 0
     assert (result["plain_us"] is None) == ("--queries" in features)
 
 

@@ -294,10 +294,9 @@ def test_empty_states_add_nothing(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("use_cuda_graph", [False, True])
-def test_with_only_the_pages_on_the_gpu_nothing_waits(use_cuda_graph):
+def test_with_graphs_and_only_the_pages_on_the_gpu_nothing_waits():
     q, kv = ragged.data(SHARING, "cuda")
-    fixed = ragged.buffers(SHARING, "cuda") if use_cuda_graph else None
+    fixed = ragged.buffers(SHARING, "cuda")
     driver, arrays = Prefill(flashinfer, "cuda", fixed=fixed), SHARING.arrays("cpu")
     arrays[2] = arrays[2].cuda()
     try:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from kvgrove.bench.batches import Batch
-from kvgrove.bench.peer import Attend, flashinfer_backends
+from kvgrove.bench.peer import Attend, flashinfer_backends, kvgrove_wrapper
 from kvgrove.bench.reference import gather_and_sdpa, relative_error
 from kvgrove.bench.timing import ceilings, device_time, wall_time
 from kvgrove.bench.workload import Workload
@@ -31,6 +31,7 @@ class Result:
     kvgrove_us: float
     unshared_us: float | None  # kvgrove with share=False
     plain_us: float | None  # kvgrove without the FP8, determinism or device planning asked for
+    wrapper_us: float | None  # kvgrove behind FlashInfer's interface
     sdpa_us: float | None  # a gather and PyTorch's attention for each row
     flashinfer_us: float | None  # its fastest backend
     flashinfer_backend: str | None
@@ -38,7 +39,7 @@ class Result:
     speedup: float
 
 
-def measure(batch: Batch, workload: Workload, seed: int) -> Result:
+def measure(batch: Batch, workload: Workload, seed: int, wrapper: bool = False) -> Result:
     """Run every contender that this machine has on the same random data."""
     device, dtype = workload.device, workload.dtype
     make_plan = workload.planning(batch)
@@ -55,6 +56,8 @@ def measure(batch: Batch, workload: Workload, seed: int) -> Result:
         contenders["sdpa"] = lambda q, k, v: gather_and_sdpa(q, k, v, *rows)
     else:
         contenders["unshared"] = partial(workload.attend, make_plan(share=False))
+    if wrapper:
+        contenders["wrapper"] = kvgrove_wrapper(batch, workload)
     peers = flashinfer_backends(batch, workload)
     calls = {
         name: [partial(attend, q, *cache) for cache in caches]
@@ -94,6 +97,7 @@ def measure(batch: Batch, workload: Workload, seed: int) -> Result:
         kvgrove_us=times["kvgrove"],
         unshared_us=times.get("unshared"),
         plain_us=times.get("plain"),
+        wrapper_us=times.get("wrapper"),
         sdpa_us=times.get("sdpa"),
         flashinfer_us=times.get("flashinfer"),
         flashinfer_backend=backend,

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -33,12 +35,16 @@ def flashinfer_backends(batch: Batch, workload: Workload) -> dict[str, Attend]:
         names = ["fa2", "fa3"]
     else:
         names = ["fa2"]
-    return {name: _plan(name, batch, workload) for name in names}
+    return {name: _plan(import_module("flashinfer"), name, batch, workload) for name in names}
 
 
-def _plan(backend: str, batch: Batch, workload: Workload) -> Attend:
-    import flashinfer
+def kvgrove_wrapper(batch: Batch, workload: Workload) -> Attend:
+    """The same calls, with the one import changed."""
+    backend = "decode" if workload.queries == 1 and not workload.geometry.latent else "fa2"
+    return _plan(import_module("kvgrove.compat.flashinfer"), backend, batch, workload)
 
+
+def _plan(flashinfer: ModuleType, backend: str, batch: Batch, workload: Workload) -> Attend:
     geometry, dtype, device = workload.geometry, workload.dtype, workload.device
     workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
     indices = partial(torch.tensor, dtype=torch.int32)

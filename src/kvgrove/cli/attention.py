@@ -23,6 +23,7 @@ _CONTENDERS = {
     "kvgrove": "kvgrove",
     "unshared": "unshared",
     "plain": "plain",
+    "wrapper": "wrapper",
     "sdpa": "gather+SDPA",
     "flashinfer": "FlashInfer",
 }
@@ -57,6 +58,9 @@ def bench_attention(
         bool, typer.Option("--deterministic", help="Plan in that mode.")
     ] = False,
     device_plan: Annotated[bool, typer.Option("--device-plan", help="Plan on the GPU.")] = False,
+    wrapper: Annotated[
+        bool, typer.Option("--wrapper", help="Also time kvgrove.compat.flashinfer.")
+    ] = False,
     device_name: options.DeviceName = None,
     seed: options.Seed = 0,
     json_path: options.JsonPath = None,
@@ -100,7 +104,9 @@ def bench_attention(
         + "".join(f", {name.replace('_', ' ')}" for name, asked in features.items() if asked)
     )
     say(f"{setting}. Times are in microseconds.")
-    results = [measure(batch, workload, seed) for batch in progress(chosen, "Checking and timing")]
+    results = [
+        measure(batch, workload, seed, wrapper) for batch in progress(chosen, "Checking and timing")
+    ]
     _show(results)
 
     settings = {
@@ -159,7 +165,7 @@ def _plot(results: Sequence["Result"], title: str) -> "Figure":
 
     figure = Figure(figsize=(7, 1.2 + 0.32 * len(results)))
     axes = figure.subplots()
-    for (label, column), marker in zip(_times(results).items(), "|ox+sD", strict=False):
+    for (label, column), marker in zip(_times(results).items(), "|ox+^sD", strict=False):
         axes.plot(column, range(len(results)), marker, label=label, markersize=7)
     labels = [printable(result.batch) for result in results]
     axes.set_yticks(range(len(results)), labels, fontsize=8, parse_math=False)

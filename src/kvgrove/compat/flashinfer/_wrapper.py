@@ -46,8 +46,9 @@ class Wrapper:
         """`how` holds the keywords that `kvgrove.plan` and `Planner` have in common."""
         how |= {"block_size": batch.page_size, "device": self.device}
         queries = None if (batch.queries == 1).all() else batch.queries
-        if self._graph is None:
-            made = plan(batch.table(), batch.lengths, query_lens=queries, **how)
+        if self._graph is None:  # the host checks more, and its plans for small batches are faster
+            table = batch._replace(pages=batch.pages.cpu()).table()
+            made = plan(table, batch.lengths, query_lens=queries, **how)
         else:
             planner = self._graph.planner(batch, arrays, how)
             made = planner.plan(batch.table(), batch.lengths, queries)
