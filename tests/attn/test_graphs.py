@@ -135,3 +135,23 @@ def test_after_warmup_no_batch_compiles(model, monkeypatch):
             scene.run(plan, return_lse=False)
             kg.merge_states(*scene.run(plan), *scene.run(plan))
     assert not compiled
+
+
+@every_model
+@pytest.mark.parametrize("scale", [0.1, -0.1])
+def test_later_layers_skip_the_checks_and_use_their_own_tensors(model, scale):
+    first = with_full_cache(make_scene(*samples(1024, [50, 3], model.block_size), 2, "cuda", model))
+    second = replace(with_full_cache(first), q=-first.q)
+    second.options = {k: 2 * v if torch.is_tensor(v) else v for k, v in first.options.items()}
+    options = {"scale": scale} if model.rope is None else {}
+    plan = first.plan()
+    first.run(plan, **options)
+    assert len(plan._repeats) == (options.get("scale", 1) > 0)
+    expected = second.run(second.plan(), **options)
+    assert all(map(torch.equal, second.run(plan, **options), expected))
+    for _ in range(2):
+        out = torch.empty_like(expected[0])
+        assert second.run(plan, out=out, return_lse=False, **options) is out
+        assert torch.equal(out, expected[0])
+    with pytest.raises(ValueError, match="has only 2 blocks"):
+        replace(second, k=second.k[:2]).run(plan, **options)

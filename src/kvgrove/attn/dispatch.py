@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvgrove.attn import repeats
 from kvgrove.attn.calls import check_call, check_mla_operands, check_operands
 from kvgrove.attn.plans import Plan
 from kvgrove.cache.fp8 import Scale, join_scale, split_scale
@@ -34,11 +35,7 @@ def attend(
         raise TypeError(f"plan must come from kvgrove.plan, got {type(plan).__name__}")
     q = tensors[0]
     if not torch.compiler.is_compiling():
-        operands = (check_operands if len(tensors) == 3 else check_mla_operands)(plan, *tensors)
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-        call = check_call(operands, scale, softcap, sinks, *scales, out, lse)
-        _backend(uses_triton(q.device)).attend(call, plan)
-        return call.out if lse is None else (call.out, lse)
+        return _attend_eagerly(tensors, plan, (scale, softcap, sinks, *scales, out), return_lse)
 
     if out is None:
         out = q.new_empty(*q.shape[:2], (tensors[2] if len(tensors) == 3 else q).shape[-1])
@@ -48,6 +45,28 @@ def attend(
     will_write(out, lse)
     attention_op(inputs, plan._buffer, plan._numbers, sinks, list(held), *plain, out, lse)
     return out if lse is None else (out, lse)
+
+
+def _attend_eagerly(
+    tensors: list[Tensor], plan: Plan, options: tuple[Any, ...], return_lse: bool
+) -> Tensor | tuple[Tensor, Tensor]:
+    arguments = (*tensors, *options)
+    key = repeats.describe(arguments, return_lse)
+    if (known := plan._repeats.get(key)) is not None:
+        index = torch._C._cuda_getDevice()
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        if index == plan._devices[0].index and stream == plan._stream:
+            return known.run(arguments, plan._buffer, stream, return_lse)
+
+    operands = (check_operands if len(tensors) == 3 else check_mla_operands)(plan, *tensors)
+    q, (scale, softcap, sinks, k_scale, v_scale, out) = operands.q, options
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+    call = check_call(operands, scale, softcap, sinks, k_scale, v_scale, out, lse)
+    made = _backend(uses_triton(q.device)).attend(call, plan)
+    as_given = call.sinks is sinks and (len(tensors) == 3 or call.q_pe is not None)
+    if key and made and as_given and len(plan._repeats) < repeats.MAX_REMEMBERED:
+        plan._repeats[key] = made
+    return call.out if lse is None else (call.out, lse)
 
 
 def _split_number(value: Any) -> tuple[Tensor | None, float | None]:

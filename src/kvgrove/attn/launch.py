@@ -10,6 +10,7 @@ from kvgrove.attn.calls import Call
 from kvgrove.attn.kernels.attend import attend_items
 from kvgrove.attn.kernels.merge import merge_pairs, merge_slots
 from kvgrove.attn.plans import Plan, Recipe
+from kvgrove.attn.repeats import Repeat, Started
 from kvgrove.attn.shapes import MERGE_SHAPES, NO_WINDOW, Gpu, TileShape, describe_gpu, padded_width
 from kvgrove.attn.tables import span_tokens
 from kvgrove.runtime.environment import interpreting
@@ -73,14 +74,15 @@ class PairConstants(NamedTuple):
     vectors: int  # that one program merges
 
 
-def attend(call: Call, plan: Plan) -> None:
+def attend(call: Call, plan: Plan) -> Repeat | None:
+    """Returns how to make the same launches on other tensors, if these were used as they came."""
     q, k, v, q_pe, k_pe, scale, softcap, sinks, k_scale, v_scale, out, lse = call
     if scale <= 0:  # the kernel scales a query's maximum after finding it
         sign, scale = (-1, -scale) if scale else (0, 1.0)
         q, q_pe = q * sign, None if q_pe is None else q_pe * sign
     device, layout, tokens = q.device, plan._layout, q.shape[0]
     if tokens == 0:
-        return
+        return None
     gpu = describe_gpu(device)
     forms = [None if each is None else _form(each) for each in (k, v, k_pe)]
     constants, merging, options = _configure(
@@ -107,41 +109,35 @@ def attend(call: Call, plan: Plan) -> None:
     kernel = _attend_items
     if constants.pe_dim and gpu.gluon and _suits_gluon(constants, (q, q_pe, k, k_pe, out)):
         kernel, options = _attend_latent(), options | {"enable_fp_fusion": True}
-    kernel(
-        device,
-        (layout.places * constants.programs_per_item, 1, 1),
-        (q, k, v, q_pe, k_pe, out, lse, partial, sinks, k_scales, v_scales, buffer),
-        (
-            *(layout.queries_at, layout.steps_at, tokens, min(blocks, 2**31 - 1), lse_stride),
-            *(k_scale.stride, v_scale.stride, k_scale.number, v_scale.number),
-            *(scale, softcap or 1.0),
-        ),
-        (q.stride(), None if q_pe is None else q_pe.stride(), out.stride(), constants),
-        **options,
-    )
+    grid = (layout.places * constants.programs_per_item, 1, 1)
+    tensors = (q, k, v, q_pe, k_pe, out, lse, partial, sinks, k_scales, v_scales, buffer)
+    sizes = (layout.queries_at, layout.steps_at, tokens, min(blocks, 2**31 - 1), lse_stride)
+    scales = (k_scale.stride, v_scale.stride, k_scale.number, v_scale.number, scale, softcap or 1.0)
+    strides = (q.stride(), None if q_pe is None else q_pe.stride(), out.stride(), constants)
+    start = kernel(device, grid, tensors, sizes + scales, strides, **options)
+    attending = Started(start, grid, sizes + scales + strides)
 
     depth = layout.merge_depth
     if layout.fixed:  # a guess that holds for a graph: full bands, dealt evenly to all the places
         depth = layout.places * plan._recipe.shape.room(plan._recipe.geometry) // tokens
     floats, unroll = next(shape for most, shape in MERGE_SHAPES.items() if depth <= most)
     heads = max(floats // padded_width(constants.v_dim), 1)
-    _merge_slots(
+    grid = (min(layout.merges, tokens), -(-constants.q_heads // heads), 1)
+    places = (layout.merges_at, layout.sources_at, layout.merges)
+    scalars = (*places, tokens, lse_stride, v_scale.stride, v_scale.number)
+    shape = (out.stride(), merging, heads, unroll)
+    start = _merge_slots(
         device,
-        (min(layout.merges, tokens), -(-constants.q_heads // heads), 1),
+        grid,
         (partial, out, lse, sinks, v_scales, buffer),
-        (
-            layout.merges_at,
-            layout.sources_at,
-            layout.merges,
-            tokens,
-            lse_stride,
-            v_scale.stride,
-            v_scale.number,
-        ),
-        (out.stride(), merging, heads, unroll),
+        scalars,
+        shape,
         launch_pdl=constants.overlap,
         enable_fp_fusion=False,
     )
+    if attending.start is None or q is not call.q:
+        return None
+    return Repeat(attending, Started(start, grid, scalars + shape), len(partial), tuple(out.shape))
 
 
 def merge(

@@ -1,5 +1,6 @@
 """A plan, and the room that one needs if it is to fit any batch up to some size."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -11,6 +12,7 @@ import torch
 from kvgrove.attn.cost import pace
 from kvgrove.attn.divisions import slot_budget
 from kvgrove.attn.limits import MAX_PLAN_WORDS
+from kvgrove.attn.repeats import Repeat
 from kvgrove.attn.shapes import Geometry, Gpu, Rules, TileShape
 from kvgrove.attn.tables import (
     HEADER_FAULTS,
@@ -67,6 +69,7 @@ class Plan:
 
     def _describe(self, layout: Layout, stats: PlanStats | None) -> None:
         self._layout, self._stats = layout, stats
+        self._repeats: dict[Hashable, Repeat] = {}
         # As a tensor, these numbers can change without making torch.compile start again.
         geometry, rules, shape = self._recipe
         self._numbers = torch.from_numpy(np.array(geometry + rules + shape + layout, np.int64))
