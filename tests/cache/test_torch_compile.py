@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -164,3 +165,15 @@ print(kv.sum().item())
     source = pytestconfig.rootpath / "src"
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=source, text=True)
     assert printed == "8.0\n"
+
+
+def test_a_numpy_scale_works_as_it_does_eagerly():
+    def write(key, cache, slots, scale):
+        kg.cache_ops.reshape_and_cache_flash(key, key, *cache.unbind(0), slots, "fp8", scale, scale)
+
+    key, slots = random(3, 2, 8), torch.arange(3)
+    got, expected = (torch.zeros(2, 1, 4, 2, 8, dtype=torch.uint8) for _ in range(2))
+    torch.compile(write, fullgraph=True, backend="aot_eager")(key, got, slots, np.float64(0.5))
+    write(key, expected, slots, np.float64(0.5))
+    assert expected.any()
+    assert torch.equal(got, expected)

@@ -8,7 +8,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,7 +39,7 @@ def attend(
     if out is None:
         out = q.new_empty(*q.shape[:2], (tensors[2] if len(tensors) == 3 else q).shape[-1])
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-    held, plain = zip(*map(_split_number, (scale, softcap, *scales)), strict=True)
+    held, plain = zip(*map(split_scale, (scale, softcap, *scales)), strict=True)
     inputs, sinks = [each.detach() for each in tensors], None if sinks is None else sinks.detach()
     will_write(out, lse)
     attention_op(inputs, plan._buffer, plan._numbers, sinks, list(held), *plain, out, lse)
@@ -67,13 +66,6 @@ def _attend_eagerly(
     if key and made and as_given and len(plan._repeats) < repeats.MAX_REMEMBERED:
         plan._repeats[key] = made
     return call.out if lse is None else (call.out, lse)
-
-
-def _split_number(value: Any) -> tuple[Tensor | None, float | None]:
-    """An op's arguments have one type each, and the compiler traces NumPy's scalars as tensors."""
-    if isinstance(value, (np.ndarray, np.generic)):
-        value = torch.as_tensor(value, dtype=torch.float32)
-    return split_scale(value.detach() if isinstance(value, Tensor) else value)
 
 
 @torch.library.custom_op("kvgrove::attention", mutates_args=("out", "lse"))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,9 @@ BITS = Encoding()
 
 def split_scale(scale: Scale) -> tuple[Tensor | None, float | None]:
     """A scale as two arguments, since those of a `torch.library` op have one type each."""
-    return (scale, None) if isinstance(scale, Tensor) else (None, scale)
+    if isinstance(scale, (np.ndarray, np.generic)):  # the compiler traces these as tensors
+        scale = torch.as_tensor(scale, dtype=torch.float32)
+    return (scale.detach(), None) if isinstance(scale, Tensor) else (None, scale)
 
 
 def join_scale(tensor: Tensor | None, number: float | None) -> Scale:
