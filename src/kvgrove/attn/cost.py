@@ -1,7 +1,7 @@
 """The cost model: how long a launch takes, from the steps of its busiest program.
 
-The constants are a least-squares fit to timings on an H100, over many head shapes and batches.
-They affect speed only. Times are in microseconds.
+The constants are a least-squares fit to timings on an H100, over many head shapes and batches;
+MLA's were read from a few timings. They affect speed only. Times are in microseconds.
 """
 
 from functools import lru_cache
@@ -36,6 +36,11 @@ class Pace(NamedTuple):
     places: int  # the items that run at once
 
 
+def item_overhead(shape: TileShape, geometry: Geometry) -> int:
+    """The steps that take as long as starting and finishing an item."""
+    return max(_ITEM_ELEMENTS // (shape.step_tokens * geometry.padded_dim), 1)
+
+
 @lru_cache(maxsize=256)
 def pace(shape: TileShape, geometry: Geometry, gpu: Gpu) -> Pace:
     elements, narrow = shape.step_tokens * geometry.padded_dim, shape.lanes == NARROW_LANES
@@ -51,7 +56,7 @@ def pace(shape: TileShape, geometry: Geometry, gpu: Gpu) -> Pace:
         crowding,
         crowd_per_item=shape.programs_per_item(geometry) / gpu.multiprocessors,
         resident=shape.resident,
-        overhead=max(_ITEM_ELEMENTS // elements, 1),
+        overhead=item_overhead(shape, geometry),
         token_us=token_us * (_NARROW_FAVOUR if narrow else 1),
         slot_us=4 * geometry.q_heads * geometry.head_dim / _MERGE_BYTES_PER_US,
         room=shape.room(geometry),

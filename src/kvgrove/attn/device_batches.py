@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,9 +11,9 @@ from kvgrove.attn.limits import (
     MAX_BLOCK_ID,
     MAX_DEVICE_QUERY_TOKENS,
     MAX_DEVICE_ROWS,
-    MAX_QUERY_TOKENS,
     MAX_ROW_TOKENS,
 )
+from kvgrove.attn.native import Ints
 from kvgrove.attn.plans import Capacity
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.environment import checking_indices
@@ -45,7 +46,8 @@ def check_device_batch(
 ) -> DeviceBatch:
     (rows, columns), device = table.shape, table.device
     table = _as_int32("block_table", table)
-    longest, least_longest, lengths = min(columns * block_size, MAX_ROW_TOKENS), 0, None
+    longest, least_longest = min(columns * block_size, MAX_ROW_TOKENS), 0
+    lengths: Ints = np.zeros(rows, np.int64)  # as padding, which may have any number of queries
     if not _is_on(seq_lens, device):
         lengths = check_lengths("seq_lens", seq_lens, rows, MAX_ROW_TOKENS)
         check_table_holds(lengths, columns, block_size)
@@ -56,8 +58,7 @@ def check_device_batch(
     if _is_on(query_lens, device):
         tokens, least_tokens = MAX_DEVICE_QUERY_TOKENS, 0
     elif query_lens is not None:
-        counts = check_lengths("query_lens", query_lens, rows, MAX_QUERY_TOKENS)
-        check_queries(counts, counts if lengths is None else lengths, causal)
+        counts, _ = check_queries(query_lens, lengths, causal)
         tokens = least_tokens = int(counts.sum())
         query_lens = _upload(torch.from_numpy(counts), device)
 

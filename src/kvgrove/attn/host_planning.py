@@ -3,12 +3,12 @@
 import torch
 
 from kvgrove.attn.arguments import Indices, check_batch, check_queries
-from kvgrove.attn.cost import pace
+from kvgrove.attn.cost import item_overhead
 from kvgrove.attn.divisions import Division, SortedBatch
 from kvgrove.attn.forest import find_forest
 from kvgrove.attn.plans import PlanStats, check_plan_size
 from kvgrove.attn.schedule import chain_items, write_items, write_merges
-from kvgrove.attn.shapes import H100, Geometry, Rules
+from kvgrove.attn.shapes import Geometry, Rules
 from kvgrove.attn.tables import (
     HEADER_TOKENS,
     Layout,
@@ -63,7 +63,6 @@ def write_plan(
         found = (len(pieces), merges, slots, tokens, tokens)
         layout = Layout(*offsets, *found, merge_depth=depth, max_block=forest.max_block)
     else:
-        overhead = pace(tiling.shape, geometry, H100).overhead
-        chain_items(tables.items, len(pieces), fixed.places, overhead)
+        chain_items(tables.items, len(pieces), fixed.places, item_overhead(tiling.shape, geometry))
         layout = fixed._replace(least_tokens=tokens, max_block=forest.max_block)
     return staging, layout, PlanStats(forest.attended, forest.distinct, loaded)
