@@ -13,6 +13,7 @@ from kvgrove.attn.plans import Plan, Recipe
 from kvgrove.attn.repeats import Repeat, Started
 from kvgrove.attn.shapes import MERGE_SHAPES, NO_WINDOW, Gpu, TileShape, describe_gpu, padded_width
 from kvgrove.attn.tables import span_tokens
+from kvgrove.cache.kernels.rows import FP8_NAMES
 from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.launch import Launcher
 
@@ -21,7 +22,6 @@ _merge_slots = Launcher(merge_slots)
 _merge_pairs = Launcher(merge_pairs)
 
 _REGISTERS = 65536  # in a multiprocessor
-_FP8_NAMES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 Form = tuple[int, tuple[int, ...]]  # a cache's width and strides
 
@@ -209,7 +209,7 @@ def _configure(
         *k,
         *v,
         *pe,
-        fp8=_FP8_NAMES.get(stored),
+        fp8=FP8_NAMES.get(stored),
         capped=capped,
         windowed=rules.window < NO_WINDOW,
         deterministic=bool(rules.deterministic),

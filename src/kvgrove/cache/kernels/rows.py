@@ -11,14 +11,14 @@ import triton.language as tl
 from kvgrove.cache.fp8 import Encoding
 from kvgrove.cache.kernels.convert import to_fp8
 
-_FP8_NAMES = {None: None, torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+FP8_NAMES = {None: None, torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
 def encoding_constants(encoding: Encoding) -> tuple[str | None, int, int]:
     """A kernel's FP8, K_SCALE_STRIDE and V_SCALE_STRIDE."""
     fp8, k_scales, _, v_scales, _ = encoding
     return (
-        _FP8_NAMES[fp8],
+        FP8_NAMES[fp8],
         0 if k_scales is None or k_scales.numel() == 1 else k_scales.stride(0),
         0 if v_scales is None or v_scales.numel() == 1 else v_scales.stride(0),
     )
