@@ -10,7 +10,7 @@ import torch
 from hypothesis import strategies as st
 
 import kvgrove as kg
-from kvgrove.attn import divisions, planner
+from kvgrove.attn import host_planning, offers, planner
 from kvgrove.bench.batches import tree_batch
 from kvgrove.bench.reference import exact_attention, gather_and_sdpa, relative_error
 
@@ -112,9 +112,16 @@ def batches(block_size, **options):
 @contextmanager
 def any_division(seed):
     """Plans take any tiling that is on offer, and split it as far as they can, or not at all."""
-    pick, pace = random.Random(seed).choice, divisions.pace
-    whim = pick([{"step_us": 1e6}, {"step_us": 1e6}, {"slot_us": 1e6}])
+    pick = random.Random(seed).choice
+    field = pick(["step_us", "step_us", "slot_us"])
+
+    def whimsical_offers(*all):
+        shapes, records = offers.list_offers(*all)
+        records = records.copy()
+        records[field] = 1e6
+        return offers.Offers(shapes, records)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(divisions, "pace", lambda *all: pace(*all)._replace(**whim))
-        patch.setattr(planner, "divide_for_gpu", lambda *all: pick([*divisions.candidates(*all)]))
+        patch.setattr(planner, "list_offers", whimsical_offers)
+        patch.setattr(planner, "draft_plan", lambda *all: pick(host_planning.every_draft(*all)))
         yield

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvgrove.attn import divisions, planner, segments
+from kvgrove.attn import host_planning, planner, segments
 from tests.attn.scenes import Model, make_scene, samples
 
 BASE = Model(dtype=torch.bfloat16, deterministic=True)
@@ -55,13 +55,13 @@ def test_however_the_work_is_divided_and_wherever_it_is_planned(kernels, model, 
     listed = []
     monkeypatch.setattr(
         planner,
-        "divide_for_gpu",
-        lambda *all: listed.extend(divisions.candidates(*all)) or listed[0],
+        "draft_plan",
+        lambda *all: listed.extend(host_planning.every_draft(*all)) or listed[0],
     )
     scene.plan()
-    split = [division for division in listed if division.most_slots]
-    for division in (listed[0], split[0]):
-        monkeypatch.setattr(planner, "divide_for_gpu", lambda *_, chosen=division: chosen)
+    split = [draft for draft in listed if draft.layout.slots]
+    for draft in (listed[0], split[0]):
+        monkeypatch.setattr(planner, "draft_plan", lambda *_, chosen=draft: chosen)
         assert_same(scene.run(), expected)
 
 

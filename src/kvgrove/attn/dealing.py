@@ -1,14 +1,25 @@
 """Deals bands out to the programs that run at once, and predicts how long that takes."""
 
-import heapq
-
 import numpy as np
 
 from kvgrove.attn.cost import BLEND, MERGE_US, MERGE_US_PER_LINK, Pace
-from kvgrove.attn.native import Ints, native
+from kvgrove.attn.heaps import heapify, pack, sink, unpack
+from kvgrove.attn.native import Ints, native, native_leaf
 from kvgrove.attn.tiles import BAND_FIRST_STEP, BAND_STEPS
 
 NEVER = 2**40  # a share of steps that no band reaches
+
+# A piece is a run of a band's steps. It starts as a band does, so pieces can be dealt as bands.
+PIECE_FIRST_STEP = BAND_FIRST_STEP
+PIECE_STEPS = BAND_STEPS
+PIECE_BAND = 2
+PIECE_WIDTH = 3
+
+
+@native_leaf
+def set_piece(pieces: Ints, index: int, first_step: int, steps: int, band: int) -> None:
+    pieces[index, PIECE_FIRST_STEP], pieces[index, PIECE_STEPS] = first_step, steps
+    pieces[index, PIECE_BAND] = band
 
 
 @native
@@ -19,29 +30,35 @@ def deal_bands(bands: Ints, places: int, share: int, overhead: int) -> tuple[Int
     Starting an item costs `overhead` steps. Equal bands are cut at equal positions, so they read
     a common prefix at the same time, and L2 serves all of them but one.
 
-    Returns the pieces in the order in which they would start, as (band, first step, steps); the
-    load of the busiest place; the number of cuts; and the most cuts in one band.
+    The shares must add up to all the bands' steps and overheads, at least.
+    Returns the pieces in the order in which they would start, the load of the busiest place, the
+    number of cuts, and the most cuts in one band.
     """
-    waiting = [(-bands[band, BAND_STEPS], band) for band in range(len(bands))]
-    heapq.heapify(waiting)
-    loads = [0] * places
+    count = len(bands)
+    waiting, cuts = np.empty(count, np.int64), np.zeros(count, np.int64)
+    for band in range(count):
+        waiting[band] = pack(-bands[band, BAND_STEPS], band)
+    heapify(waiting, count)
+    loads = np.zeros(places, np.int64)
     least = max(min(overhead, share // 2), 1)
-    pieces = []
-    cuts = np.zeros(len(bands) + 1, np.int64)
-    while waiting:
-        negated, band = heapq.heappop(waiting)
+    # One cut fills each place. What those cuts' overheads displace is then cut `least` at a time.
+    pieces = np.empty((count + places * (overhead + 2), PIECE_WIDTH), np.int64)
+    dealt = busiest = deepest = 0
+    while count:
+        negated, band = unpack(waiting[0])
         left, steps = -negated, max(share - loads[0], least)
         if left - steps < least:
-            steps = left
+            steps, count = left, count - 1
+            sink(waiting, count, 0, waiting[count])
         else:
-            heapq.heappush(waiting, (steps - left, band))
+            sink(waiting, count, 0, pack(steps - left, band))
             cuts[band] += 1
-        heapq.heapreplace(loads, loads[0] + steps + overhead)
-        pieces.append((band, bands[band, BAND_FIRST_STEP] + bands[band, BAND_STEPS] - left, steps))
-    table = np.empty((len(pieces), 3), np.int64)
-    for index, piece in enumerate(pieces):
-        table[index] = piece
-    return table, max(loads), cuts.sum(), cuts.max()
+        load = loads[0] + steps + overhead
+        sink(loads, places, 0, load)
+        end = bands[band, BAND_FIRST_STEP] + bands[band, BAND_STEPS]
+        set_piece(pieces, dealt, end - left, steps, band)
+        dealt, busiest, deepest = dealt + 1, max(busiest, load), max(deepest, cuts[band])
+    return pieces[:dealt], busiest, dealt - len(bands), deepest
 
 
 @native
@@ -54,8 +71,9 @@ def best_deal(
     With `fill`, a deal that leaves places empty counts as infinitely slow.
     Returns the fastest deal's pieces, a bound on its slots, and its time.
     """
-    count = len(bands)
-    work = bands[:, BAND_STEPS].sum() + pace.overhead * count
+    count, work = len(bands), 0
+    for band in range(count):
+        work += bands[band, BAND_STEPS] + pace.overhead
     best, busiest, _, _ = deal_bands(bands, pace.places, NEVER, pace.overhead)
     best_slots, best_us = 0, predict(pace, busiest, count, distinct, 0.0, 0)
     if fill and count < pace.places:
@@ -74,7 +92,7 @@ def best_deal(
     return best, best_slots, best_us
 
 
-@native
+@native_leaf
 def predict(pace: Pace, busiest: int, items: int, distinct: int, slots: float, depth: int) -> float:
     """The time of a launch whose busiest place walks so many steps."""
     crowd = min(max(items * pace.crowd_per_item, 1), pace.resident)

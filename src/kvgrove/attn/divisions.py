@@ -1,121 +1,112 @@
 """Ways to divide a batch among programs. The cost model picks the fastest."""
 
-from collections.abc import Iterator
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from kvgrove.attn.cost import SHORT_READ_US, Pace, pace
-from kvgrove.attn.dealing import NEVER, best_deal, deal_bands, predict
+from kvgrove.attn.cost import SHORT_READ_US, Pace
+from kvgrove.attn.dealing import NEVER, PIECE_BAND, best_deal, deal_bands, predict
 from kvgrove.attn.forest import Forest
-from kvgrove.attn.native import Ints
+from kvgrove.attn.native import Ints, native
+from kvgrove.attn.offers import Offer
 from kvgrove.attn.segments import split_at_segments, whole_segments
-from kvgrove.attn.shapes import Geometry, Gpu, Rules, TileShape, tile_shapes
-from kvgrove.attn.tables import step_width
-from kvgrove.attn.tiles import Queries, Tiling, find_walks, tile, write_steps
+from kvgrove.attn.shapes import Rules
+from kvgrove.attn.steps import write_steps
+from kvgrove.attn.tiles import Queries, Tiling, find_walks, tile
 
 
 class SortedBatch(NamedTuple):
     """All that the host knows of a batch, before it divides the work."""
 
-    table: Ints
     forest: Forest
     queries: Queries
-    geometry: Geometry
+    block_size: int
     rules: Rules
-
-    def walks(self, shape: TileShape) -> Ints:
-        _, starts, lengths, shared = self.forest[:4]
-        return find_walks(starts, lengths, shared, shape.step_tokens, self.rules.deterministic)
-
-    def write_steps(self, steps: Ints, tiling: Tiling) -> None:
-        rows = (*self.forest[:3], tiling.walks, self.queries.firsts)
-        sizes = (tiling.shape.step_tokens, self.geometry.block_size)
-        write_steps(steps, self.table, *rows, tiling.first_rows, *sizes)
 
 
 class Division(NamedTuple):
-    """A batch cut into bands, and the bands into pieces."""
+    """A batch cut into bands of one shape, and the bands into pieces."""
 
+    offer: int  # its number
     tiling: Tiling
-    pieces: Ints  # [items, 3]: band, first step, steps
-    most_slots: int = 0
-    predicted_us: float = 0.0
+    pieces: Ints  # [items, PIECE_WIDTH]
+    most_slots: int
+    predicted_us: float
 
 
+@native
 def slot_budget(speed: Pace, rules: Rules) -> int:
     """The most slots that a plan may use: a few bands' worth for each place."""
     return (8 if rules.deterministic else 4) * speed.places * speed.room
 
 
-def divide_for_twin(batch: SortedBatch, shape: TileShape) -> Division:
-    """PyTorch runs one thing at a time, so the bands are as wide as can be and stay whole."""
-    tiling = tile(batch.queries, batch.walks(shape), shape, shape.room(batch.geometry))
-    return Division(tiling, deal_bands(tiling.bands, 1, NEVER, 0)[0])
+@native
+def candidates(table: Ints, batch: SortedBatch, offers: Offer) -> list[Division]:
+    """The divisions worth predicting. `offers` has a wide shape, and perhaps a narrow one."""
+    forest, queries, _, rules = batch
+    offer, may_split = offers[0], not rules.deterministic
+    walks = find_walks(forest, offer.step_tokens, rules.deterministic)
+    if not offer.resident:  # the twin runs one thing at a time, so bands are full and stay whole
+        tiling = tile(queries, walks, offer.step_tokens, offer.room, True)
+        return [Division(offer.number, tiling, deal_bands(tiling.bands, 1, NEVER, 0)[0], 0, 0.0)]
 
-
-def divide_for_gpu(batch: SortedBatch, gpu: Gpu, shape: TileShape | None = None) -> Division:
-    return min(candidates(batch, gpu, shape), key=attrgetter("predicted_us"))
-
-
-def candidates(batch: SortedBatch, gpu: Gpu, only: TileShape | None = None) -> Iterator[Division]:
-    _, forest, queries, geometry, rules = batch
-    wide, narrow = tile_shapes(geometry.padded_dim, gpu)
-    shape, may_split = only or wide, not rules.deterministic
-    speed = pace(shape, geometry, gpu)
-    tiling = tile(queries, batch.walks(shape), shape, speed.room, pack=may_split)
-    yield _deal(tiling, batch, speed, may_split)
+    tiling = tile(queries, walks, offer.step_tokens, offer.room, may_split)
+    found = [_deal(batch, offer, tiling, may_split, False)]
+    if rules.deterministic:
+        _deal_segments(table, batch, offer, walks, found)
 
     # Narrow tiles start sooner and do less arithmetic, but repeat more of what is shared.
-    short = forest.distinct * speed.token_us < SHORT_READ_US
+    short = forest.distinct * offer.token_us < SHORT_READ_US
     private = forest.attended <= 1.25 * forest.distinct
-    if rules.deterministic:
-        yield from _deal_segments(tiling, batch, speed)
-    elif only is None and (short or private) and geometry.group <= narrow.lanes:
-        walks = tiling.walks if narrow.step_tokens == wide.step_tokens else batch.walks(narrow)
-        narrower = tile(queries, walks, narrow, narrow.room(geometry))
-        if narrower.work * narrow.step_tokens <= 1.25 * tiling.work * wide.step_tokens:
+    if len(offers) > 1 and (short or private):
+        narrow = offers[1]
+        narrow_walks = find_walks(forest, narrow.step_tokens, rules.deterministic)
+        narrower = tile(queries, narrow_walks, narrow.step_tokens, narrow.room, True)
+        if narrower.work * narrow.step_tokens <= 1.25 * tiling.work * offer.step_tokens:
             # Over a long read they are even only if they fill every multiprocessor.
-            narrow_speed = pace(narrow, geometry, gpu)
-            yield _deal(narrower, batch, narrow_speed, may_split, fill=not short)
+            found.append(_deal(batch, narrow, narrower, may_split, not short))
             if short:
-                tiling, speed = narrower, narrow_speed
+                offer, walks = narrow, narrow_walks
 
     # Bands with fewer queries than fit can fill the GPU with no splits, and so with no merge.
-    room = -(-len(queries.table) // max(speed.places * min(speed.resident, 2) // speed.resident, 1))
-    if 0 < room < speed.room:
-        thinner = tile(queries, tiling.walks, tiling.shape, room, pack=may_split)
-        yield _deal(thinner, batch, speed, may_split=False)
+    room = -(-len(queries.table) // max(offer.places * min(offer.resident, 2) // offer.resident, 1))
+    if 0 < room < offer.room:
+        thinner = tile(queries, walks, offer.step_tokens, room, may_split)
+        found.append(_deal(batch, offer, thinner, False, False))
+    return found
 
 
+@native
 def _deal(
-    tiling: Tiling, batch: SortedBatch, speed: Pace, may_split: bool, fill: bool = False
+    batch: SortedBatch, offer: Offer, tiling: Tiling, may_split: bool, fill: bool
 ) -> Division:
     forest, tokens = batch.forest, len(batch.queries.table)
-    walked = len(forest.rows) * tiling.work * tiling.shape.step_tokens
-    crossing = forest.attended * tokens / max(walked, 1)
-    budget = slot_budget(speed, batch.rules) if may_split else 0
-    return Division(
-        tiling, *best_deal(tiling.bands, speed, forest.distinct, tokens, crossing, budget, fill)
+    walked = float(len(forest.rows)) * tiling.work * offer.step_tokens
+    crossing = float(forest.attended) * tokens / max(walked, 1.0)
+    budget = slot_budget(offer, batch.rules) if may_split else 0
+    pieces, slots, time = best_deal(
+        tiling.bands, offer, forest.distinct, tokens, crossing, budget, fill
     )
+    return Division(offer.number, tiling, pieces, slots, time)
 
 
-def _deal_segments(whole: Tiling, batch: SortedBatch, speed: Pace) -> Iterator[Division]:
-    """Every band cut into its segments, then only the bands that are longer than a share."""
-    _, forest, queries, geometry, rules = batch
-    step_tokens, places = whole.shape.step_tokens, speed.places
-    walks = whole_segments(whole.walks, step_tokens)
-    tiling = tile(queries, walks, whole.shape, speed.room, pack=False)
-    steps = np.empty((tiling.steps, step_width(step_tokens, geometry.block_size)), np.int32)
-    batch.write_steps(steps, tiling)
-    budget = slot_budget(speed, rules)
-    for longest in (0, tiling.work // places):
+@native
+def _deal_segments(
+    table: Ints, batch: SortedBatch, offer: Offer, walks: Ints, found: list[Division]
+) -> None:
+    """Add every band cut into its segments, then only the bands that are longer than a share."""
+    forest, queries, block_size, rules = batch
+    step_tokens, budget = offer.step_tokens, slot_budget(offer, rules)
+    tiling = tile(queries, whole_segments(walks, step_tokens), step_tokens, offer.room, False)
+    steps = np.empty((tiling.steps, offer.step_width), np.int32)
+    write_steps(steps, table, forest, queries.firsts, tiling, block_size)
+    for longest in (0, tiling.work // offer.places):
         pieces, slots, deepest = split_at_segments(
             tiling.bands, steps, step_tokens, longest, budget
         )
         if 0 < slots <= budget:
-            as_bands = np.ascontiguousarray(pieces[:, 1:])
-            dealt, busiest, _, _ = deal_bands(as_bands, places, NEVER, speed.overhead)
-            time = predict(speed, busiest, len(pieces), forest.distinct, float(slots), deepest)
-            yield Division(tiling, pieces[dealt[:, 0]], slots, time)
+            dealt, busiest, _, _ = deal_bands(pieces, offer.places, NEVER, offer.overhead)
+            for index in range(len(dealt)):
+                dealt[index, PIECE_BAND] = pieces[dealt[index, PIECE_BAND], PIECE_BAND]
+            time = predict(offer, busiest, len(pieces), forest.distinct, float(slots), deepest)
+            found.append(Division(offer.number, tiling, dealt, slots, time))

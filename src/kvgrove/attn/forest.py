@@ -1,13 +1,14 @@
 """The prefix forest of a batch, found from its block table alone."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from kvgrove.attn.limits import MAX_BLOCK_ID
-from kvgrove.attn.native import Ints, native, native_leaf
+from kvgrove.attn.native import Ints, divide, native, native_entry, native_leaf, unsigned
 from kvgrove.attn.shapes import NO_WINDOW, Rules
+from kvgrove.attn.sorting import compare_rows, sort_rows
 
 
 class Forest(NamedTuple):
@@ -23,39 +24,56 @@ class Forest(NamedTuple):
     starts: Ints  # the first token that any of its queries sees
     lengths: Ints  # its tokens
     shared: Ints  # up to where they equal those of the row before it, from the later start on
+    sound: bool  # whether every block id in use is one
     max_block: int  # the largest block id in use, or -1
     attended: int  # tokens, counted once for each row that has them
     distinct: int  # tokens, counted once
 
 
-def find_forest(
-    table: Ints,
-    lengths: Ints,
-    block_size: int,
-    query_lens: Ints | int = 1,
-    rules: Rules = Rules(),  # noqa: B008
+def find_forest(table: Ints, lengths: Ints, block_size: int) -> Forest:
+    """The forest of whole rows."""
+    ones = np.ones_like(lengths)
+    forest = _sort_whole_rows(table, lengths, ones, block_size)
+    if not forest.sound:
+        refuse_block_ids(table, lengths, block_size, ones, Rules())
+    return forest
+
+
+@native
+def sort_forest(
+    table: Ints, lengths: Ints, query_lens: Ints, block_size: int, anchor_tokens: int, rules: Rules
 ) -> Forest:
     """Sort the rows of `table`, reading each about once. What no query sees is not read."""
-    if rules.window == NO_WINDOW:
-        starts = np.zeros(len(lengths), np.int64)
-        rows, shared = _sort_rows(table, starts, lengths, block_size)
-    else:
-        starts = np.maximum(lengths - query_lens + 1 - rules.window, 0)
-        unit = rules.anchor_tokens(block_size)
-        rows, _ = _sort_rows(table, -(-starts // unit) * unit, lengths, block_size)
-        shared = _compare_windows(table, rows, starts, lengths, block_size)
+    count, windowed = len(lengths), rules.window != NO_WINDOW
+    starts, anchors = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    for row in range(count if windowed else 0):
+        starts[row] = max(lengths[row] - query_lens[row] + 1 - rules.window, 0)
+        anchors[row] = -(-starts[row] // anchor_tokens) * anchor_tokens
+    rows, shared = sort_rows(table, anchors, lengths, block_size)
+    if windowed:
+        _compare_windows(shared, table, rows, starts, lengths, block_size)
     low, high, attended, distinct = _survey(table, rows, starts, lengths, shared, block_size)
-    if low < 0 or high > MAX_BLOCK_ID:
-        edges = np.arange(table.shape[1] + 1) * block_size
-        used = (edges[1:] > starts[:, None]) & (edges[:-1] < lengths[:, None])
-        row, column = np.argwhere(used & ((table < 0) | (table > MAX_BLOCK_ID)))[0]
-        raise ValueError(
-            f"block_table[{row}, {column}] must be a block id from 0 to {MAX_BLOCK_ID:,}, "
-            f"got {table[row, column]}"
-        )
+    sorted_starts, sorted_lengths = np.empty(count, np.int64), np.empty(count, np.int64)
+    for index, row in enumerate(rows):
+        sorted_starts[index], sorted_lengths[index] = starts[row], lengths[row]
     if not rules.share:
         shared[:] = 0
-    return Forest(rows, starts[rows], lengths[rows], shared, high, attended, distinct)
+    sound = low >= 0 and high <= MAX_BLOCK_ID
+    return Forest(rows, sorted_starts, sorted_lengths, shared, sound, high, attended, distinct)
+
+
+def refuse_block_ids(
+    table: Ints, lengths: Ints, block_size: int, query_lens: Ints, rules: Rules
+) -> NoReturn:
+    """Name the first entry that makes the batch's forest unsound."""
+    starts = np.maximum(lengths - query_lens + 1 - rules.window, 0)
+    edges = np.arange(table.shape[1] + 1) * block_size
+    used = (edges[1:] > starts[:, None]) & (edges[:-1] < lengths[:, None])
+    row, column = np.argwhere(used & ((table < 0) | (table > MAX_BLOCK_ID)))[0]
+    raise ValueError(
+        f"block_table[{row}, {column}] must be a block id from 0 to {MAX_BLOCK_ID:,}, "
+        f"got {table[row, column]}"
+    )
 
 
 @dataclass(eq=False)
@@ -87,82 +105,22 @@ def grow_nodes(lengths: Ints, shared: Ints) -> list[Node]:
     return ground.children
 
 
-@native
-def _sort_rows(table: Ints, anchors: Ints, lengths: Ints, block_size: int) -> tuple[Ints, Ints]:
-    """Sort by anchor, then by the blocks from there on.
-
-    This merge sort remembers common prefixes, and so never compares a block twice.
-    """
-    count = len(lengths)
-    rows, shared = np.arange(count), np.zeros(count, np.int64)
-    next_rows, next_shared = np.empty_like(rows), np.empty_like(shared)
-    width = 1
-    while width < count:
-        for start in range(0, count, 2 * width):
-            middle, end = min(start + width, count), min(start + 2 * width, count)
-            left, right = start, middle
-            # What the head of each run shares with the row last taken. Both follow that row in
-            # order, so the one that shares more comes first. Only a tie needs the table.
-            left_shared = right_shared = 0
-            for place in range(start, end):
-                if left == middle or right == end:
-                    take_left = right == end
-                elif left_shared != right_shared:
-                    take_left = left_shared > right_shared
-                elif anchors[rows[left]] != anchors[rows[right]]:
-                    take_left = anchors[rows[left]] < anchors[rows[right]]
-                else:
-                    a, b = rows[left], rows[right]
-                    known = max(left_shared, anchors[a])
-                    common, take_left = _compare(table, lengths, a, b, known, block_size)
-                    if take_left:
-                        right_shared = common
-                    else:
-                        left_shared = common
-                if take_left:
-                    next_rows[place], next_shared[place] = rows[left], left_shared
-                    left += 1
-                    left_shared = shared[min(left, count - 1)]
-                else:
-                    next_rows[place], next_shared[place] = rows[right], right_shared
-                    right += 1
-                    right_shared = shared[min(right, count - 1)]
-        rows, next_rows, shared, next_shared = next_rows, rows, next_shared, shared
-        width *= 2
-    return rows, shared
+@native_entry
+def _sort_whole_rows(table: Ints, lengths: Ints, query_lens: Ints, block_size: int) -> Forest:
+    rules = Rules(NO_WINDOW, True, False, True)
+    return sort_forest(table, lengths, query_lens, block_size, block_size, rules)
 
 
 @native_leaf
-def _compare(
-    table: Ints, lengths: Ints, a: int, b: int, known: int, block_size: int
-) -> tuple[int, bool]:
-    """The tokens that two rows share, `known` at least, and whether `a` sorts first."""
-    shorter = min(lengths[a], lengths[b])
-    # Unsigned indices spare Numba its test for negative ones, which would block vector code.
-    size = np.uint32(block_size)
-    column, end = np.uint32(known) // size, np.uint32(shorter + block_size - 1) // size
-    while column + np.uint32(16) <= end:
-        differences = 0
-        for lane in range(16):
-            differences |= table[a, column + np.uint32(lane)] ^ table[b, column + np.uint32(lane)]
-        if differences:
-            break
-        column += np.uint32(16)
-    for differing in range(np.int64(column), np.int64(end)):
-        if table[a, differing] != table[b, differing]:
-            return differing * block_size, table[a, differing] < table[b, differing]
-    return shorter, lengths[a] <= lengths[b]
-
-
-@native
-def _compare_windows(table: Ints, rows: Ints, starts: Ints, lengths: Ints, block_size: int) -> Ints:
-    shared = np.zeros(len(rows), np.int64)
+def _compare_windows(
+    shared: Ints, table: Ints, rows: Ints, starts: Ints, lengths: Ints, block_size: int
+) -> None:
+    """Fill `shared` anew, from the later of two rows' starts and not from their anchors."""
     for index in range(1, len(rows)):
         a, b = rows[index - 1], rows[index]
         start = max(starts[a], starts[b])
-        common, _ = _compare(table, lengths, a, b, start, block_size)
+        common, _ = compare_rows(table, lengths, a, b, start, block_size)
         shared[index] = common if common > start else 0
-    return shared
 
 
 @native_leaf
@@ -170,14 +128,16 @@ def _survey(
     table: Ints, rows: Ints, starts: Ints, lengths: Ints, shared: Ints, block_size: int
 ) -> tuple[int, int, int, int]:
     """The least and greatest block ids in use, and the tokens attended and distinct."""
-    low, high, repeated = 0, -1, 0
+    low, high, attended, repeated = 0, -1, 0, 0
     for index, row in enumerate(rows):
         start = starts[row]
+        attended += lengths[row] - start
         if shared[index]:
             repeated += shared[index] - max(start, starts[rows[index - 1]])
             if starts[rows[index - 1]] <= start:
                 start = shared[index]
-        for block in table[row, start // block_size : -(-lengths[row] // block_size)]:
+        end = divide(lengths[row] + block_size - 1, block_size)
+        for column in range(divide(start, block_size), end):
+            block = table[row, unsigned(column)]
             low, high = min(low, block), max(high, block)
-    attended = lengths.sum() - starts.sum()
     return low, high, attended, attended - repeated

@@ -1,68 +1,95 @@
-"""Planning on the host: sort the rows, divide the work, and write the tables out for one upload."""
+"""Planning on the host: a batch becomes a draft, whose words reach the device in one upload."""
+
+from typing import NamedTuple
 
 import torch
 
 from kvgrove.attn.arguments import Indices, check_batch, check_queries
-from kvgrove.attn.cost import item_overhead
-from kvgrove.attn.divisions import Division, SortedBatch
-from kvgrove.attn.forest import find_forest
-from kvgrove.attn.plans import PlanStats, check_plan_size
-from kvgrove.attn.schedule import chain_items, write_items, write_merges
+from kvgrove.attn.drafting import FASTEST, TIGHT, draft_words
+from kvgrove.attn.forest import refuse_block_ids
+from kvgrove.attn.native import Ints
+from kvgrove.attn.offers import Offers
+from kvgrove.attn.plans import PlanStats, Recipe, check_plan_size
 from kvgrove.attn.shapes import Geometry, Rules
-from kvgrove.attn.tables import (
-    HEADER_TOKENS,
-    Layout,
-    place_tables,
-    step_width,
-    view_tables,
-)
-from kvgrove.attn.tiles import count_loaded, list_queries
+from kvgrove.attn.tables import Layout
+from kvgrove.runtime.backend import device_type
+
+# CUDA takes its own copy of an upload of up to this size at once, and waits for no stream.
+_UNPINNED_BYTES = 64 * 1024
 
 
-def sort_batch(
+class HostBatch(NamedTuple):
+    """A batch that is checked, but for its block ids."""
+
+    table: Ints
+    lengths: Ints
+    query_lens: Ints
+    geometry: Geometry
+    rules: Rules
+
+
+class Draft(NamedTuple):
+    """A plan that is still on the host."""
+
+    recipe: Recipe
+    layout: Layout
+    words: Ints  # the used part of its buffer
+    stats: PlanStats
+    predicted_us: float
+    candidates: int  # that it is one of
+
+
+def check_host_batch(
     block_table: Indices,
     seq_lens: Indices,
     query_lens: Indices | None,
     geometry: Geometry,
     rules: Rules,
-) -> SortedBatch:
+) -> HostBatch:
     table, lengths = check_batch(block_table, seq_lens, geometry.block_size)
     counts, lengths = check_queries(query_lens, lengths, rules.causal)
-    forest = find_forest(table, lengths, geometry.block_size, counts, rules)
-    return SortedBatch(table, forest, list_queries(forest, counts, rules), geometry, rules)
+    return HostBatch(table, lengths, counts, geometry, rules)
 
 
-def write_plan(
-    batch: SortedBatch, division: Division, pinned: bool, fixed: Layout | None = None
-) -> tuple[torch.Tensor, Layout, PlanStats]:
-    """The used part of a plan's buffer, laid out tightly or as `fixed` says."""
-    _, forest, queries, geometry, rules = batch
-    tiling, pieces, most_slots, _ = division
-    tokens, width = len(queries.table), step_width(tiling.shape.step_tokens, geometry.block_size)
-    step_words = (tiling.steps + 1) * width  # an item with no steps still peeks at one
-    if fixed is None:
-        offsets = place_tables(
-            len(pieces), tokens, tokens * (most_slots > 0), most_slots, step_words
-        )
+def draft_plan(
+    batch: HostBatch, offers: Offers, fixed: Layout | None = None, candidate: int = FASTEST
+) -> Draft:
+    """The plan of one of `divisions.candidates`, laid out tightly or as `fixed` says."""
+    table, lengths, query_lens, geometry, rules = batch
+    sizes = (geometry.block_size, rules.anchor_tokens(geometry.block_size))
+    room = fixed[:5] if fixed else TIGHT
+    words, offsets, counts, survey, choice = draft_words(
+        table, lengths, query_lens, *sizes, rules[:], offers.records, room, candidate
+    )
+    if not len(words):
         check_plan_size(offsets[-1], "block_table and seq_lens")
-    else:
-        offsets = (*fixed[:4], fixed.steps_at + step_words)
+        refuse_block_ids(table, lengths, geometry.block_size, query_lens, rules)
 
+    items, merges, slots, tokens, depth = counts
+    max_block, attended, distinct, loaded = survey
+    offer, predicted_us, candidates = choice
+    if fixed:
+        layout = fixed._replace(least_tokens=tokens, max_block=max_block)
+    else:
+        layout = Layout(*offsets, items, merges, slots, tokens, tokens, False, depth, max_block)
+    recipe, stats = (
+        Recipe(geometry, rules, offers.shapes[offer]),
+        PlanStats(attended, distinct, loaded),
+    )
+    return Draft(recipe, layout, words, stats, predicted_us, candidates)
+
+
+def every_draft(batch: HostBatch, offers: Offers, fixed: Layout | None = None) -> list[Draft]:
+    """The plan of each candidate, to test them all and to fit the cost model."""
+    count = draft_plan(batch, offers, fixed).candidates
+    return [draft_plan(batch, offers, fixed, candidate) for candidate in range(count)]
+
+
+def stage(words: Ints, device: torch.device) -> torch.Tensor:
+    """`words` as a tensor that can be copied to `device` with no wait, and dropped at once."""
+    if words.nbytes <= _UNPINNED_BYTES or device_type(device) != "cuda":
+        return torch.from_numpy(words)
     # PyTorch does not hand pinned memory out again until the uploads that read it have finished.
-    staging = torch.empty(offsets[-1], dtype=torch.int32, device="cpu", pin_memory=pinned)
-    tables = view_tables(staging.numpy(), offsets, width)
-    batch.write_steps(tables.steps, tiling)
-    loaded = count_loaded(tables.steps, tiling.bands)
-    tables.queries[:tokens] = queries.table
-    items = tables.items[: len(pieces)]
-    slots = write_items(items, pieces, tiling.bands, tables.steps, rules.deterministic)
-    merges, depth = write_merges(tables.merges, tables.sources, items, queries.table)
-    tables.header[HEADER_TOKENS] = tokens
-
-    if fixed is None:
-        found = (len(pieces), merges, slots, tokens, tokens)
-        layout = Layout(*offsets, *found, merge_depth=depth, max_block=forest.max_block)
-    else:
-        chain_items(tables.items, len(pieces), fixed.places, item_overhead(tiling.shape, geometry))
-        layout = fixed._replace(least_tokens=tokens, max_block=forest.max_block)
-    return staging, layout, PlanStats(forest.attended, forest.distinct, loaded)
+    staging = torch.empty(len(words), dtype=torch.int32, device="cpu", pin_memory=True)
+    staging.numpy()[:] = words
+    return staging

@@ -1,28 +1,65 @@
-"""Compiles the planner's loops, which run once a step on the critical path of a server."""
+"""Compiles the planner's loops, which run once a step on the critical path of a server.
 
+Passing an array in or out of compiled code takes as long as a small batch's loops do, so Python
+calls a few entries, and they call the rest.
+"""
+
+import inspect
+import re
+import sys
 from collections.abc import Callable
+from functools import cache
+from hashlib import sha256
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 Ints = NDArray[np.signedinteger[Any]]
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Numba tests every signed index for being negative, which slows a tight loop down.
+unsigned: Any = np.uint64
 
-def native(function: F, **options: bool) -> F:
-    """Compile `function` with Numba on first use, and keep the result on disk if possible.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
-    Numba notices edits to the function's own file only, so it must not call into other files.
-    After changing a constant that another file's loops use, delete `__pycache__`.
-    """
-    try:
-        return cast(F, numba.njit(function, cache=True, error_model="numpy", **options))
-    except RuntimeError:  # no writable folder for the cache
-        return cast(F, numba.njit(function, error_model="numpy", **options))
+
+def native(function: F) -> F:
+    """Let compiled code call `function`. Called from Python, it runs as Python."""
+    return cast(F, register_jitable(**_OPTIONS)(function))
 
 
 def native_leaf(function: F) -> F:
     """`native`, for a function that makes no array. It then counts no references to any."""
-    return native(function, _nrt=False)
+    return cast(F, register_jitable(**_OPTIONS, _nrt=False)(function))
+
+
+def native_inline(function: F) -> F:
+    """`native_leaf`, for the body of a hot loop. It is copied into its callers."""
+    return cast(F, register_jitable(**_OPTIONS, _nrt=False, forceinline=True)(function))
+
+
+def native_entry(function: F) -> F:
+    """Compile `function` and all that it calls on first use, and keep that on disk if possible."""
+    try:
+        # Numba notices edits to the function's own file only, but it files the result by name.
+        function.__qualname__ += f"_{_digest(function.__module__)}"
+        return cast(F, numba.njit(function, cache=True, **_OPTIONS))
+    except (OSError, RuntimeError):  # no source, or no writable folder for the cache
+        return cast(F, numba.njit(function, **_OPTIONS))
+
+
+@cache
+def _digest(module: str) -> str:
+    """Changes with the source of `module`, and of all that it imports from its package."""
+    source, package = inspect.getsource(sys.modules[module]), module.rpartition(".")[0]
+    imported = re.findall(rf"^from ({re.escape(package)}\.\w+) import", source, re.MULTILINE)
+    return sha256("".join([source, *map(_digest, imported)]).encode()).hexdigest()[:16]
+
+
+@native_leaf
+def divide(tokens: int, size: int) -> int:
+    """Division of 32 unsigned bits, which is several times as fast as Python's kind."""
+    return int(np.int64(np.uint32(tokens) // np.uint32(size)))

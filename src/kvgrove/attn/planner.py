@@ -2,14 +2,14 @@
 
 import torch
 
-from kvgrove.attn.arguments import Indices, check_geometry, check_rules
+from kvgrove.attn.arguments import Indices, check_geometry, check_rules, largest
 from kvgrove.attn.device_batches import DeviceBatch, check_device_batch, plans_on_device
-from kvgrove.attn.divisions import SortedBatch, divide_for_gpu, divide_for_twin
-from kvgrove.attn.host_planning import sort_batch, write_plan
+from kvgrove.attn.host_planning import HostBatch, check_host_batch, draft_plan, stage
 from kvgrove.attn.limits import MAX_PLAN_WORDS, MAX_QUERY_TOKENS, MAX_ROW_TOKENS, MAX_ROWS
+from kvgrove.attn.offers import list_offers
 from kvgrove.attn.plans import Capacity, Plan, Recipe, check_plan_size, fixed_layout
 from kvgrove.attn.shapes import Geometry, Gpu, Rules, describe_gpu, tile_shapes, twin_shape
-from kvgrove.runtime.backend import resolve_device, uses_triton
+from kvgrove.runtime.backend import CPU, device_type, resolve_device, uses_triton
 from kvgrove.runtime.checks import check_int
 from kvgrove.runtime.compiled import outside_compiler
 
@@ -54,7 +54,7 @@ def plan(
         device = block_table.device
     target = resolve_device(device)
     # Where the GPU was only a guess, CPU tensors are welcome too: the twin can follow any plan.
-    devices = (target,) if device is not None else (target, torch.device("cpu"))
+    devices = (target,) if device is not None else (target, CPU)
     gpu = gpu_for(target)
 
     if gpu and plans_on_device(block_table, target):
@@ -66,11 +66,10 @@ def plan(
             blank = blank_plan(recipe, given.size, gpu, devices)
             return plan_on_device(blank, given, given.size, gpu)
 
-    batch = sort_batch(block_table, seq_lens, query_lens, geometry, rules)
-    division = divide_for_gpu(batch, gpu) if gpu else divide_for_twin(batch, twin_shape(rules))
-    staging, layout, stats = write_plan(batch, division, pinned=target.type == "cuda")
-    recipe = Recipe(geometry, rules, division.tiling.shape)
-    return Plan(recipe, layout, staging.to(target, non_blocking=True), devices, stats)
+    batch = check_host_batch(block_table, seq_lens, query_lens, geometry, rules)
+    draft = draft_plan(batch, list_offers(geometry, rules, gpu))
+    buffer = stage(draft.words, target).to(target, non_blocking=True)
+    return Plan(draft.recipe, draft.layout, buffer, devices, draft.stats)
 
 
 class Planner:
@@ -133,9 +132,10 @@ class Planner:
             self._check_room(given.size.rows, given.least_row_tokens, given.least_tokens)
             return plan_on_device(plan, given, self._capacity, gpu)
 
-        batch = sort_batch(block_table, seq_lens, query_lens, geometry, rules)
-        lengths = batch.forest.lengths
-        self._check_room(len(lengths), int(lengths.max(initial=0)), len(batch.queries.table))
+        batch = check_host_batch(block_table, seq_lens, query_lens, geometry, rules)
+        rows = len(batch.lengths)
+        tokens = rows if query_lens is None else int(batch.query_lens.sum())
+        self._check_room(rows, largest(batch.lengths), tokens)
         return plan_on_host(plan, batch, gpu)
 
     def _check_room(self, *sizes: int) -> None:
@@ -161,12 +161,12 @@ def blank_plan(
     return Plan(recipe, layout, buffer, devices)
 
 
-def plan_on_host(plan: Plan, batch: SortedBatch, gpu: Gpu | None) -> Plan:
-    shape, buffer = plan._recipe.shape, plan._buffer
-    division = divide_for_gpu(batch, gpu, shape) if gpu else divide_for_twin(batch, shape)
-    staging, layout, stats = write_plan(batch, division, buffer.is_cuda, plan._layout)
-    buffer[: len(staging)].copy_(staging, non_blocking=True)
-    plan._describe(layout, stats)
+def plan_on_host(plan: Plan, batch: HostBatch, gpu: Gpu | None) -> Plan:
+    geometry, rules, shape = plan._recipe
+    draft = draft_plan(batch, list_offers(geometry, rules, gpu, shape), plan._layout)
+    staging = stage(draft.words, plan._devices[0])
+    plan._buffer[: len(draft.words)].copy_(staging, non_blocking=True)
+    plan._describe(draft.layout, draft.stats)
     return plan
 
 
@@ -180,7 +180,7 @@ def plan_on_device(plan: Plan, batch: DeviceBatch, capacity: Capacity, gpu: Gpu)
 
 def gpu_for(device: torch.device) -> Gpu | None:
     """The GPU to plan for, or None for the twin."""
-    return describe_gpu(device) if device.type == "cuda" or uses_triton(device) else None
+    return describe_gpu(device) if device_type(device) == "cuda" or uses_triton(device) else None
 
 
 def _fixed_recipe(geometry: Geometry, rules: Rules, gpu: Gpu | None) -> Recipe:

@@ -64,7 +64,7 @@ class Plan:
         self._devices = devices  # where the tensors may be
         self._stream = 0  # that the buffer was allocated on
         if buffer.is_cuda:
-            self._stream = torch._C._cuda_getCurrentRawStream(buffer.device.index)
+            self._stream = torch._C._cuda_getCurrentRawStream(buffer.get_device())
         self._describe(layout, stats)
 
     def _describe(self, layout: Layout, stats: PlanStats | None) -> None:
@@ -72,7 +72,8 @@ class Plan:
         self._repeats: dict[Hashable, Repeat] = {}
         # As a tensor, these numbers can change without making torch.compile start again.
         geometry, rules, shape = self._recipe
-        self._numbers = torch.from_numpy(np.array(geometry + rules + shape + layout, np.int64))
+        numbers = geometry + rules + shape + layout
+        self._numbers = torch.from_numpy(np.fromiter(numbers, np.int64, len(numbers)))
 
     @classmethod
     def _restore(cls, buffer: torch.Tensor, numbers: torch.Tensor) -> "Plan":

@@ -1,9 +1,9 @@
 """Items: the pieces of bands that programs run, and the merges that put split bands together."""
 
-import heapq
-
 import numpy as np
 
+from kvgrove.attn.dealing import PIECE_BAND, PIECE_FIRST_STEP, PIECE_STEPS
+from kvgrove.attn.heaps import heapify, pack, sink, unpack
 from kvgrove.attn.native import Ints, native, native_leaf
 from kvgrove.attn.tables import (
     ITEM_DIRECTION,
@@ -27,8 +27,8 @@ from kvgrove.attn.tiles import BAND_QUERIES, BAND_QUERY, BAND_STEPS
 def write_items(items: Ints, pieces: Ints, bands: Ints, steps: Ints, forwards: bool) -> int:
     """Fill `items` from `pieces`. Returns how many slots they need."""
     slots = 0
-    for index in range(len(pieces)):
-        band, first, count = bands[pieces[index, 0]], pieces[index, 1], pieces[index, 2]
+    for index, piece in enumerate(pieces):
+        band, first, count = bands[piece[PIECE_BAND]], piece[PIECE_FIRST_STEP], piece[PIECE_STEPS]
         start, stop, slot = 0, band[BAND_QUERIES], -1
         if count < band[BAND_STEPS]:
             start, last = steps[first, STEP_MASK] & 255, 0
@@ -38,7 +38,7 @@ def write_items(items: Ints, pieces: Ints, bands: Ints, steps: Ints, forwards: b
             slot, slots = slots, slots + stop - start
         # Shared steps come first and are bound by arithmetic; private ones are bound by memory.
         # With every other band walking backwards, both are in use all the time.
-        backwards = not forwards and pieces[index, 0] % 2 == 1 and 2 * count > band[BAND_STEPS]
+        backwards = not forwards and piece[PIECE_BAND] % 2 == 1 and 2 * count > band[BAND_STEPS]
 
         item = items[index]
         item[ITEM_FIRST_STEP] = first + count - 1 if backwards else first
@@ -53,12 +53,14 @@ def chain_items(items: Ints, count: int, places: int, overhead: int) -> None:
     """Fit the first `count` items to a launch of just `places`: each follows the first to end."""
     items[count:places] = 0
     items[count:places, ITEM_NEXT] = -1
-    ends = [(items[index, ITEM_STEPS] + overhead, index) for index in range(places)]
-    heapq.heapify(ends)
+    ends = np.empty(places, np.int64)
+    for index in range(places):
+        ends[index] = pack(items[index, ITEM_STEPS] + overhead, index)
+    heapify(ends, places)
     for index in range(places, count):
-        end, before = ends[0]
+        end, before = unpack(ends[0])
         items[before, ITEM_NEXT] = index
-        heapq.heapreplace(ends, (end + items[index, ITEM_STEPS] + overhead, index))
+        sink(ends, places, 0, pack(end + items[index, ITEM_STEPS] + overhead, index))
 
 
 @native
@@ -82,11 +84,17 @@ def write_merges(merges: Ints, sources: Ints, items: Ints, queries: Ints) -> tup
             cursors[query] = listed
             merged, listed, deepest = merged + 1, listed + count, max(deepest, count)
     merges[merged:, MERGE_TOKEN] = -1
-    for index in np.argsort(items[: len(items) if listed else 0, ITEM_FIRST_STEP]):
-        item = items[index]
-        if item[ITEM_SLOT] >= 0:
-            for offset in range(item[ITEM_STOP] - item[ITEM_START]):
-                query = item[ITEM_QUERY] + item[ITEM_START] + offset
-                sources[cursors[query]] = item[ITEM_SLOT] + offset
-                cursors[query] += 1
+
+    waiting, split = np.empty(len(items), np.int64), 0
+    for index in range(len(items)):
+        if items[index, ITEM_SLOT] >= 0:
+            waiting[split], split = pack(items[index, ITEM_FIRST_STEP], index), split + 1
+    heapify(waiting, split)
+    for left in range(split - 1, -1, -1):
+        item = items[unpack(waiting[0])[1]]
+        sink(waiting, left, 0, waiting[left])
+        for offset in range(item[ITEM_STOP] - item[ITEM_START]):
+            query = item[ITEM_QUERY] + item[ITEM_START] + offset
+            sources[cursors[query]] = item[ITEM_SLOT] + offset
+            cursors[query] += 1
     return merged, deepest

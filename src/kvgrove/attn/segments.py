@@ -8,7 +8,8 @@ there on each doubling of the position has 16.
 
 import numpy as np
 
-from kvgrove.attn.native import Ints, native
+from kvgrove.attn.dealing import PIECE_WIDTH, set_piece
+from kvgrove.attn.native import Ints, native, native_leaf
 from kvgrove.attn.tables import STEP_MASK, STEP_POSITION
 from kvgrove.attn.tiles import (
     BAND_FIRST_STEP,
@@ -22,7 +23,7 @@ SEGMENT_TOKENS = 256
 SEGMENT_BITS = 5  # a segment starts at a position with no more significant bits than these
 
 
-@native
+@native_leaf
 def segment_start(position: int) -> int:
     size = SEGMENT_TOKENS
     while size << SEGMENT_BITS <= position:
@@ -46,28 +47,27 @@ def split_at_segments(
 ) -> tuple[Ints, int, int]:
     """Cut bands of more than `longest` steps into segments. Their links must be whole ones.
 
-    Returns the pieces as (band, first step, steps), their slots, and the most pieces of one band.
+    Returns the pieces, their slots, and the most pieces of one band.
     It gives up once the slots exceed `budget`.
     """
-    pieces = []
-    slots = deepest = 0
+    # Every segment needs a slot, and only the last band can overdraw the budget.
+    pieces = np.empty((len(bands) + budget + len(steps), PIECE_WIDTH), np.int64)
+    count = slots = deepest = 0
     for index, band in enumerate(bands):
         first, end = band[BAND_FIRST_STEP], band[BAND_FIRST_STEP] + band[BAND_STEPS]
         if end - first <= longest:
-            pieces.append((index, first, end - first))
+            set_piece(pieces, count, first, end - first, index)
+            count += 1
             continue
-        before, last = len(pieces), 0
+        before, last = count, 0
         for step in range(first, end):
             mask, following = steps[step, STEP_MASK], steps[step, STEP_POSITION] + step_tokens
             last = max(last, min(mask >> 8 & 255, band[BAND_QUERIES]))
             same_row = step + 1 < end and steps[step + 1, STEP_MASK] & 255 == mask & 255
             if not same_row or segment_start(following) == following:
-                pieces.append((index, first, step + 1 - first))
-                slots, first, last = slots + last - (mask & 255), step + 1, 0
-        deepest = max(deepest, len(pieces) - before)
+                set_piece(pieces, count, first, step + 1 - first, index)
+                count, slots, first, last = count + 1, slots + last - (mask & 255), step + 1, 0
+        deepest = max(deepest, count - before)
         if slots > budget:
             break
-    table = np.empty((len(pieces), 3), np.int64)
-    for index, piece in enumerate(pieces):
-        table[index] = piece
-    return table, slots, deepest
+    return pieces[:count], slots, deepest

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from kvgrove.attn.native import Ints
+from kvgrove.attn.native import Ints, native
 
 # The header comes first.
 HEADER_STATS = 0  # if planned on the GPU, three int64: tokens attended, distinct and loaded
@@ -40,6 +40,8 @@ STEP_POSITION = 1  # of its first token
 STEP_BLOCKS = 2
 MAX_BAND_QUERIES = 255
 
+UNUSED = 2**30 - 1  # what the host leaves in words that mean nothing: an index into no table
+
 Offsets = tuple[int, int, int, int, int]  # the first five fields of a `Layout`
 
 
@@ -72,6 +74,7 @@ class Tables(NamedTuple):
     steps: Ints
 
 
+@native
 def place_tables(items: int, tokens: int, merges: int, sources: int, steps: int) -> Offsets:
     """Where the tables lie, from the tables' entries, and the words of the steps."""
     queries_at = HEADER_WIDTH + items * ITEM_WIDTH
@@ -81,6 +84,7 @@ def place_tables(items: int, tokens: int, merges: int, sources: int, steps: int)
     return queries_at, merges_at, sources_at, steps_at, steps_at + steps
 
 
+@native
 def view_tables(host: Ints, offsets: Offsets | Layout, width: int) -> Tables:
     queries_at, merges_at, sources_at, steps_at = offsets[:4]
     return Tables(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvgrove.attn.arguments import check_geometry, check_rules
 from kvgrove.attn.device_batches import check_device_batch, plans_on_device
-from kvgrove.attn.host_planning import sort_batch
+from kvgrove.attn.host_planning import check_host_batch
 from kvgrove.attn.limits import MAX_ROPE_DIM
 from kvgrove.attn.ops import attention, merge_states, mla_attention
 from kvgrove.attn.planner import blank_plan, gpu_for, plan_on_device, plan_on_host
@@ -84,7 +84,7 @@ def _plans_of_every_kind(geometry: Geometry, rules: Rules, device: torch.device)
         given = check_device_batch(table, [1], None, geometry.block_size, rules.causal)
         plan_on_device(fixed, given, size, gpu)
     for kind in (np.int32, np.int64):  # Numba compiles for each
-        batch = sort_batch(np.zeros((1, 1), kind), [1], [1], geometry, rules)
+        batch = check_host_batch(np.zeros((1, 1), kind), [1], [1], geometry, rules)
         yield plan_on_host(fixed, batch, gpu)
 
     for shape in shapes[: 1 if rules.deterministic else None]:

@@ -7,6 +7,8 @@ import torch
 
 from kvgrove.runtime.environment import backend_choice, interpreting
 
+CPU = torch.device("cpu")
+
 
 def uses_triton(device: torch.device) -> bool:
     """Whether ops on `device` run Triton kernels: on CUDA, unless KVGROVE_BACKEND overrides it."""
@@ -31,18 +33,24 @@ def _has_triton() -> bool:
     return find_spec("triton") is not None
 
 
+@cache
+def device_type(device: torch.device) -> str:
+    """`device.type`, which PyTorch takes a microsecond to spell out."""
+    return device.type
+
+
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
     """The device meant by `device`, as tensors report it. None means the GPU if there is one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        found = torch.device(device)
+        found = device if isinstance(device, torch.device) else torch.device(device)
     except (RuntimeError, TypeError):
         found = None
-    if found is None or found.type not in ("cpu", "cuda"):
+    if found is None or device_type(found) not in ("cpu", "cuda"):
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
-    if found.type == "cpu":
-        return torch.device("cpu")
+    if device_type(found) == "cpu":
+        return CPU
     if (found.index or 0) >= (count := torch.cuda.device_count()):
         raise ValueError(f"device {found} was asked for, but PyTorch sees {count} CUDA devices")
     return found if found.index is not None else torch.device("cuda", torch.cuda.current_device())
