@@ -116,10 +116,10 @@ def any_division(seed):
     field = pick(["step_us", "step_us", "slot_us"])
 
     def whimsical_offers(*all):
-        shapes, records = offers.list_offers(*all)
+        recipes, records = offers.list_offers(*all)
         records = records.copy()
         records[field] = 1e6
-        return offers.Offers(shapes, records)
+        return offers.Offers(recipes, records)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planner, "list_offers", whimsical_offers)

@@ -47,6 +47,21 @@ def test_planning_and_attending_never_wait_for_the_gpu():
     assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize("tokens", [40, 220_000, 400_000])  # uploads small, near 64 KiB, and pinned
+def test_plans_are_uploaded_whole_behind_a_busy_stream(tokens):
+    table = torch.arange(2 * -(-tokens // 32)).view(2, -1)
+    shape = {"num_q_heads": 8, "num_kv_heads": 2, "head_dim": 128, "block_size": 32}
+
+    def plans():
+        return [kg.plan(table + first, [tokens, 5], **shape) for first in range(3)]
+
+    expected = [plan._buffer.cpu() for plan in plans()]  # and their memory is ready for reuse
+    torch.cuda._sleep(1_000_000_000)
+    queued = plans()
+    assert not torch.cuda.current_stream().query()
+    assert all(map(torch.equal, (plan._buffer.cpu() for plan in queued), expected))
+
+
 def test_layers_in_a_graph_see_each_others_output():
     """Kernels overlap on Hopper, and must still wait for the data that they depend on."""
     problem = tree_problem("1,8_2048,30", "cuda")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import kvgrove as kg
 from kvgrove.attn import tables, twin
 from kvgrove.attn.arguments import check_batch
+from kvgrove.attn.dealing import deal_bands
 from kvgrove.attn.forest import find_forest, grow_nodes
 from kvgrove.attn.tiles import cut_tiles
 from kvgrove.bench.batches import REFERENCE_TREES, rollout_batch, tree_batch
@@ -96,6 +97,21 @@ def test_a_plan_shows_each_row_each_of_its_tokens_once(plan_for_h100, batch, hea
     (geometry, _, shape), slots = plan._recipe, plan._layout.slots
     assert (host.items[:, tables.ITEM_STOP] <= shape.room(geometry)).all()
     assert sorted(host.sources[:slots]) == list(range(slots))
+
+
+@given(st.lists(st.integers(0, 300), max_size=30), st.integers(1, 70), st.integers(0, 24))
+def test_a_deal_has_room_for_its_pieces_and_they_make_up_the_bands(steps, places, overhead):
+    bands = np.array([np.cumsum([0, *steps])[:-1], steps], np.int64).T
+    share = -(-(sum(steps) + overhead * len(steps)) // places)
+    pieces, *_ = deal_bands(bands, places, share, overhead)  # as Python, which checks its indices
+    walked = [(band, first + step) for first, count, band in pieces for step in range(count)]
+    assert sorted(walked) == list(zip(np.repeat(range(len(steps)), steps), itertools.count()))
+
+
+def test_a_plan_too_large_is_refused():
+    shape = {"num_q_heads": 1, "num_kv_heads": 1, "head_dim": 32, "block_size": 2**24}
+    with pytest.raises(ValueError, match="block_table and seq_lens need a plan of"):
+        kg.plan(np.arange(1024)[:, None], [2**24] * 1024, **shape)
 
 
 def test_stats_count_tokens(plan_for_h100):

@@ -1,6 +1,6 @@
 """Ways to divide a batch among programs. The cost model picks the fastest."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,11 +8,12 @@ from kvgrove.attn.cost import SHORT_READ_US, Pace
 from kvgrove.attn.dealing import NEVER, PIECE_BAND, best_deal, deal_bands, predict
 from kvgrove.attn.forest import Forest
 from kvgrove.attn.native import Ints, native
-from kvgrove.attn.offers import Offer
 from kvgrove.attn.segments import split_at_segments, whole_segments
 from kvgrove.attn.shapes import Rules
 from kvgrove.attn.steps import write_steps
 from kvgrove.attn.tiles import Queries, Tiling, find_walks, tile
+
+Offer = Any  # a record from `offers.py`: a tile shape's sizes, and the fields of its `Pace`
 
 
 class SortedBatch(NamedTuple):

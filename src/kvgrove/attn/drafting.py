@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from kvgrove.attn.divisions import Division, SortedBatch, candidates
+from kvgrove.attn.divisions import Division, Offer, SortedBatch, candidates
 from kvgrove.attn.forest import sort_forest
 from kvgrove.attn.limits import MAX_PLAN_WORDS
 from kvgrove.attn.native import Ints, native, native_entry, native_leaf
-from kvgrove.attn.offers import Offer
 from kvgrove.attn.schedule import chain_items, write_items, write_merges
 from kvgrove.attn.shapes import Rules
 from kvgrove.attn.steps import count_loaded, write_steps

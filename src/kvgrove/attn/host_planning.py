@@ -17,15 +17,7 @@ from kvgrove.runtime.backend import device_type
 # CUDA takes its own copy of an upload of up to this size at once, and waits for no stream.
 _UNPINNED_BYTES = 64 * 1024
 
-
-class HostBatch(NamedTuple):
-    """A batch that is checked, but for its block ids."""
-
-    table: Ints
-    lengths: Ints
-    query_lens: Ints
-    geometry: Geometry
-    rules: Rules
+HostBatch = tuple[Ints, Ints, Ints]  # table, lengths and queries, checked but for the block ids
 
 
 class Draft(NamedTuple):
@@ -48,14 +40,14 @@ def check_host_batch(
 ) -> HostBatch:
     table, lengths = check_batch(block_table, seq_lens, geometry.block_size)
     counts, lengths = check_queries(query_lens, lengths, rules.causal)
-    return HostBatch(table, lengths, counts, geometry, rules)
+    return table, lengths, counts
 
 
 def draft_plan(
     batch: HostBatch, offers: Offers, fixed: Layout | None = None, candidate: int = FASTEST
 ) -> Draft:
     """The plan of one of `divisions.candidates`, laid out tightly or as `fixed` says."""
-    table, lengths, query_lens, geometry, rules = batch
+    (table, lengths, query_lens), (geometry, rules, _) = batch, offers.recipes[0]
     sizes = (geometry.block_size, rules.anchor_tokens(geometry.block_size))
     room = fixed[:5] if fixed else TIGHT
     words, offsets, counts, survey, choice = draft_words(
@@ -72,11 +64,8 @@ def draft_plan(
         layout = fixed._replace(least_tokens=tokens, max_block=max_block)
     else:
         layout = Layout(*offsets, items, merges, slots, tokens, tokens, False, depth, max_block)
-    recipe, stats = (
-        Recipe(geometry, rules, offers.shapes[offer]),
-        PlanStats(attended, distinct, loaded),
-    )
-    return Draft(recipe, layout, words, stats, predicted_us, candidates)
+    stats = PlanStats(attended, distinct, loaded)
+    return Draft(offers.recipes[offer], layout, words, stats, predicted_us, candidates)
 
 
 def every_draft(batch: HostBatch, offers: Offers, fixed: Layout | None = None) -> list[Draft]:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvgrove.attn.cost import Pace, item_overhead, pace
+from kvgrove.attn.plans import Recipe
 from kvgrove.attn.shapes import Geometry, Gpu, Rules, TileShape, tile_shapes, twin_shape
-from kvgrove.attn.tables import step_width
 
-Offer = Any  # a record of `_FIELDS`, which Numba takes in far sooner than a named tuple
+# Of a `divisions.Offer`. Numba takes in an array of records far sooner than named tuples.
 _FIELDS = np.dtype(
     [("number", int), ("step_tokens", int), ("step_width", int), *Pace.__annotations__.items()]
 )
@@ -17,8 +17,8 @@ _UNTIMED = Pace._make(0 for _ in Pace._fields)
 
 
 class Offers(NamedTuple):
-    shapes: tuple[TileShape, ...]
-    records: np.ndarray[Any, Any]  # an `Offer` for each
+    recipes: tuple[Recipe, ...]
+    records: np.ndarray[Any, Any]  # one for each
 
 
 @lru_cache(maxsize=256)
@@ -27,16 +27,12 @@ def list_offers(
 ) -> Offers:
     """The shapes in the order in which `divisions.candidates` expects them."""
     shapes = (only,) if only else _shapes(geometry, rules, gpu)
+    recipes = tuple(Recipe(geometry, rules, shape) for shape in shapes)
     records = [
-        (
-            number,
-            shape.step_tokens,
-            step_width(shape.step_tokens, geometry.block_size),
-            *(pace(shape, geometry, gpu) if gpu else _twin_pace(shape, geometry)),
-        )
-        for number, shape in enumerate(shapes)
+        (number, recipe.shape.step_tokens, recipe.step_width, *_pace(recipe.shape, geometry, gpu))
+        for number, recipe in enumerate(recipes)
     ]
-    return Offers(shapes, np.array(records, _FIELDS))
+    return Offers(recipes, np.array(records, _FIELDS))
 
 
 def _shapes(geometry: Geometry, rules: Rules, gpu: Gpu | None) -> tuple[TileShape, ...]:
@@ -46,7 +42,9 @@ def _shapes(geometry: Geometry, rules: Rules, gpu: Gpu | None) -> tuple[TileShap
     return (wide,) if rules.deterministic or geometry.group > narrow.lanes else (wide, narrow)
 
 
-def _twin_pace(shape: TileShape, geometry: Geometry) -> Pace:
-    """One place, and no multiprocessor to be resident on."""
+def _pace(shape: TileShape, geometry: Geometry, gpu: Gpu | None) -> Pace:
+    """The twin has one place, and no multiprocessor to be resident on."""
+    if gpu:
+        return pace(shape, geometry, gpu)
     overhead, room = item_overhead(shape, geometry), shape.room(geometry)
     return _UNTIMED._replace(overhead=overhead, room=room, places=1)

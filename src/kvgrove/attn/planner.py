@@ -1,5 +1,7 @@
 """`plan` and `Planner`: find a batch's prefixes, and divide the work."""
 
+from operator import le
+
 import torch
 
 from kvgrove.attn.arguments import Indices, check_geometry, check_rules, largest
@@ -125,7 +127,7 @@ class Planner:
         """
         plan, gpu = self._plan, self._gpu
         geometry, rules, _ = plan._recipe
-        if gpu and plans_on_device(block_table, plan._buffer.device):
+        if gpu and plans_on_device(block_table, plan._devices[0]):
             given = check_device_batch(
                 block_table, seq_lens, query_lens, geometry.block_size, rules.causal
             )
@@ -133,12 +135,14 @@ class Planner:
             return plan_on_device(plan, given, self._capacity, gpu)
 
         batch = check_host_batch(block_table, seq_lens, query_lens, geometry, rules)
-        rows = len(batch.lengths)
-        tokens = rows if query_lens is None else int(batch.query_lens.sum())
-        self._check_room(rows, largest(batch.lengths), tokens)
+        _, lengths, counts = batch
+        tokens = len(counts) if query_lens is None else int(counts.sum())
+        self._check_room(len(lengths), largest(lengths), tokens)
         return plan_on_host(plan, batch, gpu)
 
     def _check_room(self, *sizes: int) -> None:
+        if all(map(le, sizes, self._capacity)):
+            return
         words = (
             ("rows", "max_rows"),
             ("tokens in its longest row", "max_seq_len"),

@@ -49,13 +49,14 @@ def _merge_pairs(
                 common, take_left = compare_rows(table, lengths, a, b, known, block_size)
                 left_shared = left_shared if take_left else common
                 right_shared = common if take_left else right_shared
-            if take_left:
-                merged_rows[place], merged_shared[place] = a, left_shared
-                left, left_shared = left + one, shared[left + one]
-            else:
-                merged_rows[place], merged_shared[place] = b, right_shared
-                right, right_shared = right + one, shared[right + one]
-            place += one
+            # No branch from here on, as the processor would guess it wrong half the time.
+            merged_rows[place] = a if take_left else b
+            merged_shared[place] = left_shared if take_left else right_shared
+            taken = unsigned(take_left)
+            place, left, right = place + one, left + taken, right + one - taken
+            following = shared[left if take_left else right]
+            left_shared = following if take_left else left_shared
+            right_shared = right_shared if take_left else following
 
         rest, rest_shared = (left, left_shared) if left < middle else (right, right_shared)
         while place < end:
