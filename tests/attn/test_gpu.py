@@ -47,7 +47,7 @@ def test_planning_and_attending_never_wait_for_the_gpu():
     assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize("tokens", [40, 220_000, 400_000])  # uploads small, near 64 KiB, and pinned
+@pytest.mark.parametrize("tokens", [40, 200_000, 400_000])  # uploads small, near 64 KiB, and pinned
 def test_plans_are_uploaded_whole_behind_a_busy_stream(tokens):
     table = torch.arange(2 * -(-tokens // 32)).view(2, -1)
     shape = {"num_q_heads": 8, "num_kv_heads": 2, "head_dim": 128, "block_size": 32}
