@@ -1,9 +1,19 @@
 import csv
 import json
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from statistics import geometric_mean
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import kvgrove as kg
+from kvgrove.bench import xqa
+from kvgrove.bench.attention import measure
+from kvgrove.bench.random_batches import random_batches
+from kvgrove.bench.reference import exact_attention
 
 SMALL = ("--q-heads", 4, "--kv-heads", 2, "--head-dim", 32, "--device", "cpu")
 
@@ -65,6 +75,73 @@ def test_bench_takes_each_feature(kvgrove_command, tmp_path, features):
     assert (result["plain_us"] is None) == ("--queries" in features)
 
 
+def test_random_batches_end_in_a_summary(kvgrove_command, monkeypatch, tmp_path):
+    monkeypatch.setattr("kvgrove.bench.random_batches._MAX_ROW_TOKENS", 400)
+    files = {kind: tmp_path / f"out.{kind}" for kind in ("json", "csv", "svg")}
+    done = kvgrove_command(
+        *("bench", "attention", "--random", 4, "--seed", 1, "--device", "cpu"),
+        *("--json", files["json"], "--csv", files["csv"], "--plot", files["svg"]),
+    )
+    assert done.code == 0, done.err
+    results = json.loads(files["json"].read_text())["results"]
+    with files["csv"].open(newline="") as file:
+        saved = [(row["batch"], int(row["q_heads"])) for row in csv.DictReader(file)]
+    assert saved == [(batch.name, shape.q_heads) for batch, shape in random_batches(4, 1, 2**25)]
+    speedups = [row["speedup"] for row in results]
+    shared = [r["speedup"] for r in results if r["distinct_tokens"] / r["attended_tokens"] < 0.5]
+    assert done.out.splitlines()[-4:] == [
+        f"Speed-up over gather+SDPA: {geometric_mean(speedups):.2f}x",
+        f"Where most blocks are shared ({len(shared)} of 4): {geometric_mean(shared):.2f}x",
+        f"Worst: {min(speedups):.2f}x, on {results[speedups.index(min(speedups))]['batch']}",
+        f"Under 0.95x: {sum(speedup < 0.95 for speedup in speedups)} of 4",
+    ]
+    assert "speed-up over gather+SDPA" in files["svg"].read_text()
+
+
+@pytest.fixture
+def bench_xqa(kvgrove_command, monkeypatch, tmp_path):
+    """Runs --xqa on the CPU, with exact attention and then `finish` in FlashInfer's place."""
+
+    def run(finish):
+        def decode(q, caches, *, block_tables, seq_lens, bmm1_scale, **_):
+            return finish(exact_attention(q, *caches, block_tables, seq_lens, bmm1_scale)[0])
+
+        module = SimpleNamespace(xqa_batch_decode_with_kv_cache=decode)
+        monkeypatch.setitem(sys.modules, "flashinfer.decode", module)
+        monkeypatch.setattr(xqa, "check_xqa", lambda _: None)
+        path = tmp_path / "out.json"
+        return kvgrove_command("bench", "attention", "1,4_64,9", "--xqa", "--json", path, *SMALL)
+
+    return run
+
+
+def test_xqa_has_a_column_of_its_own(bench_xqa, tmp_path):
+    done = bench_xqa(torch.Tensor.float)
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert f"{result['xqa_us']:,.1f}" in done.out
+    assert f"Speed-up over XQA: {result['xqa_us'] / result['kvgrove_us']:.2f}x" in done.out
+    assert (result["baseline"], result["call_us"]) == ("sdpa", None)
+
+
+def test_xqa_that_is_wrong_or_does_not_build_is_named(bench_xqa):
+    def fail(_):
+        raise RuntimeError("Ninja build failed.\nPages of output")
+
+    assert "xqa is wrong on 1,4_64,9" in bench_xqa(lambda out: out * 1.001).err
+    assert bench_xqa(fail).err.endswith("could not build or run XQA: Ninja build failed.\n")
+
+
+@pytest.mark.parametrize(("width", "column"), [(80, False), (120, True)])
+def test_the_hosts_time_has_a_column_where_it_fits(kvgrove_command, monkeypatch, width, column):
+    monkeypatch.setattr(
+        "kvgrove.bench.attention.measure", lambda *a, **k: replace(measure(*a, **k), call_us=21.5)
+    )
+    monkeypatch.setattr("kvgrove.cli.terminal._UNWRAPPED_WIDTH", width)
+    done = kvgrove_command("bench", "attention", "2_16", *SMALL)
+    assert ("call" in done.out.splitlines()[2].split()) == column
+    assert "The host's time for an eager call: median 21.5, most 21.5" in done.out
+
+
 def test_a_wrong_result_is_not_timed(kvgrove_command, monkeypatch, tmp_path):
     right = kg.attention
     monkeypatch.setattr(kg, "attention", lambda *args, **kwargs: right(*args, **kwargs) * 1.001)
@@ -85,6 +162,15 @@ def test_a_wrong_result_is_not_timed(kvgrove_command, monkeypatch, tmp_path):
         (["2_16", "--head-dim", 576, "--kv-heads", 1], "--head-dim must be between 1 and 256"),
         (["2_16", "--q-heads", 7], "num_q_heads must be a multiple of num_kv_heads"),
         (["8_16000000", "--block-size", 65536, "--q-heads", 1024, "--kv-heads", 1024], "GiB"),
+        (["--random", 2, "2_16"], "so it cannot take a tree"),
+        (["--random", 2, "--kv-heads", 8], "so it cannot take --kv-heads"),
+        (["--random", 2, "--xqa"], "so it cannot take --xqa"),
+        (["--xqa", "--device", "cpu"], "--xqa needs a Hopper or Blackwell GPU"),
+        (["--xqa", "--block-size", 8], "--xqa needs blocks of 16, 32, 64 or 128, got 8"),
+        (["--xqa", "--head-dim", 80], "--xqa needs heads of 64, 128 or 256, got 80"),
+        (["--xqa", "--queries", 2], "--xqa needs one query a row"),
+        (["--xqa", "--mla"], "not --mla"),
+        (["--xqa", "--fp8"], "not --fp8"),
     ],
 )
 def test_bad_input_gets_one_line(kvgrove_command, args, message):
@@ -128,3 +214,14 @@ def test_bench_on_a_gpu(kvgrove_command):
     done = kvgrove_command("bench", "attention", "1,8_640,32")
     assert done.code == 0, done.err
     assert "unshared" in done.out
+    assert "The host's time for an eager call" in done.out
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(find_spec("flashinfer") is None, reason="needs FlashInfer")
+def test_xqa_on_a_gpu(kvgrove_command):
+    if torch.cuda.get_device_capability()[0] not in (9, 10, 12):
+        pytest.skip("needs a Hopper or Blackwell GPU")
+    done = kvgrove_command("bench", "attention", "1,8_640,9", "--rollouts", "2x2", "--xqa")
+    assert done.code == 0, done.err
+    assert "Speed-up over XQA" in done.out

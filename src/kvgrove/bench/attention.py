@@ -8,8 +8,21 @@ import torch
 from kvgrove.bench.batches import Batch
 from kvgrove.bench.peer import Attend, flashinfer_backends, kvgrove_wrapper
 from kvgrove.bench.reference import gather_and_sdpa, relative_error
-from kvgrove.bench.timing import ceilings, device_time, wall_time
+from kvgrove.bench.timing import ceilings, device_time, host_time, wall_time
 from kvgrove.bench.workload import Workload
+from kvgrove.bench.xqa import flashinfer_xqa
+
+# Each has a field in `Result`, which ends in _us.
+LABELS = {
+    "floor": "floor",
+    "kvgrove": "kvgrove",
+    "unshared": "unshared",
+    "plain": "plain",
+    "wrapper": "wrapper",
+    "sdpa": "gather+SDPA",
+    "flashinfer": "FlashInfer",
+    "xqa": "XQA",
+}
 
 # Relative to float64. Rounding the output alone costs about a fifth of this.
 _TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
@@ -37,10 +50,23 @@ class Result:
     flashinfer_backend: str | None
     baseline: str  # the contender that `speedup` is against
     speedup: float
+    xqa_us: float | None  # FlashInfer's XQA decode, which `flashinfer_us` leaves out
+    call_us: float | None  # the host's time to queue one eager call on a GPU
 
 
-def measure(batch: Batch, workload: Workload, seed: int, wrapper: bool = False) -> Result:
-    """Run every contender that this machine has on the same random data."""
+def measure(
+    batch: Batch,
+    workload: Workload,
+    seed: int,
+    wrapper: bool = False,
+    *,
+    xqa: bool = False,
+    unshared: bool = True,
+) -> Result:
+    """Run every contender that this machine has on the same random data.
+
+    Without `unshared`, that contender runs only where there is no other baseline.
+    """
     device, dtype = workload.device, workload.dtype
     make_plan = workload.planning(batch)
     plan = make_plan()
@@ -50,15 +76,17 @@ def measure(batch: Batch, workload: Workload, seed: int, wrapper: bool = False) 
     limits = ceilings(device, dtype)
     q, caches = workload.random_data(batch, seed)
 
+    peers = flashinfer_backends(batch, workload)
     contenders: dict[str, Attend] = {"kvgrove": partial(workload.attend, plan)}
     if device.type == "cpu" and not (workload.fp8 or workload.geometry.latent):
         rows = (batch.table, batch.lengths, workload.query_lens(batch))
         contenders["sdpa"] = lambda q, k, v: gather_and_sdpa(q, k, v, *rows)
-    else:
+    elif unshared or not peers:
         contenders["unshared"] = partial(workload.attend, make_plan(share=False))
     if wrapper:
         contenders["wrapper"] = kvgrove_wrapper(batch, workload)
-    peers = flashinfer_backends(batch, workload)
+    if xqa:
+        contenders["xqa"] = flashinfer_xqa(batch, workload)
     calls = {
         name: [partial(attend, q, *cache) for cache in caches]
         for name, attend in (contenders | peers).items()
@@ -84,6 +112,7 @@ def measure(batch: Batch, workload: Workload, seed: int, wrapper: bool = False) 
         plan_us = device_time(device, [make_plan])
     else:
         plan_us = wall_time(device, make_plan, calls_per_repeat=1, repeats=31)
+    eager = workload.attending(plan, q, *caches[0])
     return Result(
         batch=batch.name,
         rows=len(batch.lengths),
@@ -103,4 +132,6 @@ def measure(batch: Batch, workload: Workload, seed: int, wrapper: bool = False) 
         flashinfer_backend=backend,
         baseline=baseline,
         speedup=times[baseline] / times["kvgrove"],
+        xqa_us=times.get("xqa"),
+        call_us=host_time(device, eager) if device.type == "cuda" else None,
     )

@@ -1,4 +1,4 @@
-"""Attention one row at a time, with no plan: what results are checked against."""
+"""Attention with no plan and no sharing: what results are checked against."""
 
 import math
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 _QUERIES_AT_ONCE = 512
+_ELEMENTS_AT_ONCE = 2**25  # of K
 
 
 def exact_attention(
@@ -43,6 +44,36 @@ def exact_attention(
         with_sinks = torch.logaddexp(lse, sinks.double())
         out, lse = out * (lse - with_sinks).exp().nan_to_num()[..., None], with_sinks
     return out, lse
+
+
+def exact_decode(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: ArrayLike, lengths: ArrayLike
+) -> Tensor:
+    """`exact_attention`'s output for one query a row, from many rows at once. V must be finite."""
+    _, block_size, kv_heads, head_dim = k_cache.shape
+    order = np.argsort(lengths)[::-1]
+    sizes = np.asarray(lengths)[order]
+    rows, ends, ids = (
+        torch.tensor(each.astype(np.int64), device=q.device)
+        for each in (order, sizes, np.asarray(table)[order])
+    )
+    out = q.new_zeros(*q.shape[:2], v_cache.shape[-1], dtype=torch.float64)
+    first, filled = 0, int(np.count_nonzero(sizes))
+    while first < filled:
+        width = -(-int(sizes[first]) // block_size)
+        room = max(_ELEMENTS_AT_ONCE // (width * block_size * kv_heads * head_dim), 1)
+        some = slice(first, min(first + room, filled))
+        keys, values = (
+            cache[ids[some, :width]].flatten(1, 2).transpose(1, 2).contiguous().double()
+            for cache in (k_cache, v_cache)
+        )
+        scores = q[rows[some]].unflatten(1, (kv_heads, -1)).double() @ keys.mT * head_dim**-0.5
+        beyond = torch.arange(width * block_size, device=q.device) >= ends[some, None, None, None]
+        out[rows[some]] = (scores.masked_fill_(beyond, -math.inf).softmax(-1) @ values).flatten(
+            1, 2
+        )
+        first = some.stop
+    return out
 
 
 def gather_and_sdpa(

@@ -60,8 +60,14 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
 
 
 def write_plot(path: Path, figure: "Figure") -> None:
-    image = io.BytesIO()
-    figure.savefig(image, format=path.suffix[1:].lower(), dpi=150, bbox_inches="tight")
+    """The same figure gives the same bytes. An SVG holds its text as text."""
+    from matplotlib import rc_context
+
+    image, kind = io.BytesIO(), path.suffix[1:].lower()
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    fonts = ["DejaVu Sans", "Helvetica", "Arial"]  # the first is measured, and is the widest
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvgrove", "font.sans-serif": fonts}):
+        figure.savefig(image, format=kind, dpi=150, bbox_inches="tight", metadata=undated)
     _replace(path, image.getvalue())
 
 

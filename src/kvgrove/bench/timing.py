@@ -15,6 +15,7 @@ Call = Callable[[], object]
 _REPEATS = 11
 _CALLS_PER_GRAPH = 16
 _MAX_COPIES = 64
+_QUEUED_CALLS = 32  # far fewer than fill the launch queue, which would make the host wait
 
 
 def cold_copies(device: torch.device, working_set_bytes: int) -> int:
@@ -63,6 +64,20 @@ def wall_time(
             torch.cuda.synchronize(device)
         samples.append(time.perf_counter() - start)
     return 1e6 * statistics.median(samples[1:]) / calls_per_repeat
+
+
+def host_time(device: torch.device, call: Call, repeats: int = 5) -> float:
+    """The median time that the host takes to queue one eager call, without waiting for the GPU."""
+    samples = []
+    for _ in range(repeats):
+        torch.cuda.synchronize(device)
+        call()  # the first after a wait is slower than a layer's
+        start = time.perf_counter()
+        for _ in range(_QUEUED_CALLS):
+            call()
+        samples.append(time.perf_counter() - start)
+    torch.cuda.synchronize(device)
+    return 1e6 * statistics.median(samples) / _QUEUED_CALLS
 
 
 @dataclass(frozen=True)

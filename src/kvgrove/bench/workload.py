@@ -15,7 +15,7 @@ import kvgrove as kg
 from kvgrove.attn.limits import MAX_ROPE_DIM
 from kvgrove.attn.shapes import Geometry
 from kvgrove.bench.batches import Batch
-from kvgrove.bench.reference import exact_attention
+from kvgrove.bench.reference import exact_attention, exact_decode
 from kvgrove.bench.timing import cold_copies
 
 FP8 = torch.float8_e4m3fn
@@ -56,15 +56,21 @@ class Workload:
         )
 
     def attend(self, plan: kg.Plan, q: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        return self.attending(plan, q, first, second)()
+
+    def attending(self, plan: kg.Plan, q: Tensor, first: Tensor, second: Tensor) -> partial[Tensor]:
+        """kvgrove's call, with nothing around it for the host to do."""
         if self.geometry.latent:
-            return kg.mla_attention(*split_latent(q), first, second, plan, self.scale)
-        return kg.attention(q, first, second, plan)
+            return partial(kg.mla_attention, *split_latent(q), first, second, plan, self.scale)
+        return partial(kg.attention, q, first, second, plan)
 
     def exact(self, batch: Batch, q: Tensor, caches: Caches) -> Tensor:
         k, v = (cache.to(self.dtype) for cache in caches)
         if self.geometry.latent:
             k, v = torch.cat([k, v], 2).unsqueeze(2), k.unsqueeze(2)
         rows = (batch.table, batch.lengths)
+        if self.queries == 1:
+            return exact_decode(q, k, v, *rows)
         return exact_attention(q, k, v, *rows, query_lens=self.query_lens(batch))[0]
 
     def work(self, batch: Batch, distinct: int) -> tuple[int, int]:

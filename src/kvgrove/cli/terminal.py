@@ -42,9 +42,9 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console().print(table)
 
 
-def progress(items: Sequence[T], description: str) -> Iterator[T]:
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Iterate behind a progress bar, which appears only on a terminal."""
     screen = console(stderr=True)
     yield from track(
-        items, description, console=screen, transient=True, disable=not screen.is_terminal
+        items, description, total, console=screen, transient=True, disable=not screen.is_terminal
     )
