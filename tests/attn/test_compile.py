@@ -51,10 +51,10 @@ def launch_features(capability):
         scene.run(scene.plan(on_device=model.deterministic))
 
 
-def launch_mla_in_gluon(capability):
-    shapes.H100 = GPUS[capability]._replace(gluon=True)
-    scene = make_scene(*samples(64, [3]), 1, "cpu", Model((128, 1), 576, rope=64, sinks=True))
-    scene.run()
+def launch_slices(capability):
+    shapes.H100 = GPUS[capability]._replace(hopper=True)
+    for model in (Model(dim=256), Model((16, 1), 576, rope=64)):
+        make_scene(*samples(64, [3]), 1, "cpu", model, dtype=torch.float32).run()
 
 
 @pytest.mark.parametrize("capability", GPUS)
@@ -64,10 +64,10 @@ def test_planning_and_every_feature_compile_and_fit(capability):
     assert max(binary.shared for binary in binaries) + 1024 <= GPUS[capability].shared_bytes
 
 
-def test_the_gluon_kernel_compiles_and_fits():
-    binary, _ = compile_launches(launch_mla_in_gluon, 90)
-    assert binary.name == "attend_latent"
-    assert binary.shared + 1024 <= GPUS[90].shared_bytes
+def test_plans_for_hoppers_kernel_fit_this_one_in_float32():
+    binaries = compile_launches(launch_slices, 90)
+    assert [binary.name for binary in binaries[::2]] == ["attend_items"] * 2
+    assert max(binary.shared for binary in binaries) + 1024 <= GPUS[90].shared_bytes
 
 
 @pytest.mark.parametrize("capability", [80, 90])

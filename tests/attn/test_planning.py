@@ -1,6 +1,7 @@
 """The planner on its own, at sizes that would be slow to attend over."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,11 +100,17 @@ def test_a_plan_shows_each_row_each_of_its_tokens_once(plan_for_h100, batch, hea
     assert sorted(host.sources[:slots]) == list(range(slots))
 
 
-@given(st.lists(st.integers(0, 300), max_size=30), st.integers(1, 70), st.integers(0, 24))
-def test_a_deal_has_room_for_its_pieces_and_they_make_up_the_bands(steps, places, overhead):
+@given(
+    st.lists(st.integers(0, 300), max_size=30),
+    st.integers(1, 70),
+    st.integers(0, 24),
+    st.integers(1, 2),
+)
+def test_a_deal_has_room_for_its_pieces_and_they_make_up_the_bands(steps, places, overhead, turn):
     bands = np.array([np.cumsum([0, *steps])[:-1], steps], np.int64).T
     share = -(-(sum(steps) + overhead * len(steps)) // places)
-    pieces, *_ = deal_bands(bands, places, share, overhead)  # as Python, which checks its indices
+    pace = SimpleNamespace(overhead=overhead, turn=turn)
+    pieces, *_ = deal_bands(bands, places, share, pace)  # as Python, which checks its indices
     walked = [(band, first + step) for first, count, band in pieces for step in range(count)]
     assert sorted(walked) == list(zip(np.repeat(range(len(steps)), steps), itertools.count()))
 

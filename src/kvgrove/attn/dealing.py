@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvgrove.attn.cost import BLEND, MERGE_US, MERGE_US_PER_LINK, Pace
+from kvgrove.attn.cost import BLEND, MERGE_US, Pace
 from kvgrove.attn.heaps import heapify, pack, sink, unpack
 from kvgrove.attn.native import Ints, native, native_leaf
 from kvgrove.attn.tiles import BAND_FIRST_STEP, BAND_STEPS
@@ -23,18 +23,18 @@ def set_piece(pieces: Ints, index: int, first_step: int, steps: int, band: int) 
 
 
 @native
-def deal_bands(bands: Ints, places: int, share: int, overhead: int) -> tuple[Ints, int, int, int]:
+def deal_bands(bands: Ints, places: int, share: int, pace: Pace) -> tuple[Ints, int, int, int]:
     """Deal the bands out to `places` programs that run at once, about `share` steps to each.
 
     The longest remaining work goes to the idlest place, and is cut where that place is full.
-    Starting an item costs `overhead` steps. Equal bands are cut at equal positions, so they read
-    a common prefix at the same time, and L2 serves all of them but one.
+    Equal bands are cut at equal positions, so they read a common prefix at the same time, and L2
+    serves all of them but one.
 
     The shares must add up to all the bands' steps and overheads, at least.
     Returns the pieces in the order in which they would start, the load of the busiest place, the
     number of cuts, and the most cuts in one band.
     """
-    count = len(bands)
+    count, overhead = len(bands), pace.overhead
     waiting, cuts = np.empty(count, np.int64), np.zeros(count, np.int64)
     for band in range(count):
         waiting[band] = pack(-bands[band, BAND_STEPS], band)
@@ -47,6 +47,7 @@ def deal_bands(bands: Ints, places: int, share: int, overhead: int) -> tuple[Int
     while count:
         negated, band = unpack(waiting[0])
         left, steps = -negated, max(share - loads[0], least)
+        steps += -steps & (pace.turn - 1)
         if left - steps < least:
             steps, count = left, count - 1
             sink(waiting, count, 0, waiting[count])
@@ -65,7 +66,7 @@ def deal_bands(bands: Ints, places: int, share: int, overhead: int) -> tuple[Int
 def best_deal(
     bands: Ints, pace: Pace, distinct: int, tokens: int, crossing: float, budget: int, fill: bool
 ) -> tuple[Ints, int, float]:
-    """The bands left whole, or dealt evenly to 1, 2, ... programs on each multiprocessor.
+    """The bands left whole, or dealt evenly to all the places, or to fewer if the batch is small.
 
     `crossing` is the queries that see an average step, and `budget` the most slots to use.
     With `fill`, a deal that leaves places empty counts as infinitely slow.
@@ -74,30 +75,34 @@ def best_deal(
     count, work = len(bands), 0
     for band in range(count):
         work += bands[band, BAND_STEPS] + pace.overhead
-    best, busiest, _, _ = deal_bands(bands, pace.places, NEVER, pace.overhead)
-    best_slots, best_us = 0, predict(pace, busiest, count, distinct, 0.0, 0)
+    slowing = 1 + pace.pairing * min(crossing / pace.room, 1.0)
+    best, busiest, _, _ = deal_bands(bands, pace.places, NEVER, pace)
+    best_slots, best_us = 0, predict(pace, slowing * busiest, count, distinct, 0.0, 0)
     if fill and count < pace.places:
         best_us = np.inf
-    for resident in range(pace.resident if fill else 1, pace.resident + 1 if budget else 0):
-        places = max(int(resident / pace.crowd_per_item + 1e-9), 1)
-        if count >= places and resident < pace.resident:
+    parts = max(pace.resident, 2)
+    for part in range(parts if fill else 1, parts + 1 if budget else 0):
+        places = max(pace.places * part // parts, 1)
+        if count >= places and part < parts:
             continue
-        pieces, busiest, cuts, depth = deal_bands(bands, places, -(-work // places), pace.overhead)
+        pieces, busiest, cuts, depth = deal_bands(bands, places, -(-work // places), pace)
         # A split band needs a slot for each query, and another for each that a cut crosses.
         split = min(cuts, count)
         slots = split * tokens / max(count, 1) + cuts * min(crossing, pace.room)
-        time = predict(pace, busiest, len(pieces), distinct, slots, depth)
+        time = predict(pace, slowing * busiest, len(pieces), distinct, slots, depth)
         if time < best_us and (split + cuts) * pace.room <= budget:
             best, best_slots, best_us = pieces, (split + cuts) * pace.room, time
     return best, best_slots, best_us
 
 
 @native_leaf
-def predict(pace: Pace, busiest: int, items: int, distinct: int, slots: float, depth: int) -> float:
+def predict(
+    pace: Pace, busiest: float, items: int, distinct: int, slots: float, depth: int
+) -> float:
     """The time of a launch whose busiest place walks so many steps."""
     crowd = min(max(items * pace.crowd_per_item, 1), pace.resident)
     computing = busiest * pace.step_us * (1 + pace.crowding * (crowd - 1))
     time: float = (computing**BLEND + (distinct * pace.token_us) ** BLEND) ** (1 / BLEND)
     if slots:
-        time += MERGE_US + slots * pace.slot_us + depth * MERGE_US_PER_LINK
+        time += MERGE_US + slots * pace.slot_us + depth * pace.link_us
     return pace.start_us + time

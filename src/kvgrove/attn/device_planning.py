@@ -39,20 +39,25 @@ class Constants(NamedTuple):
     share: bool
     start_us: float
     step_us: float
+    pairing: float
     crowding: float
     crowd_per_item: float
     resident: int
     overhead: int
+    turn: int
     token_us: float
     slot_us: float
+    link_us: float
     room: int
     places: int
+    chained: bool
     block_size: int
     anchor_tokens: int
     step_tokens: int
     span_tokens: int
     step_width: int
     padded_places: int
+    tile_rows: int  # no tile has more rows, and no band more queries
     numbering: tuple[int, ...]  # of the fields, which Triton's cache would not see change
 
 
@@ -104,6 +109,7 @@ def _configure(recipe: Recipe, gpu: Gpu) -> Constants:
         span_tokens=span_tokens(shape.step_tokens, geometry.block_size),
         step_width=recipe.step_width,
         padded_places=padded(max(places + 1, deal.CANDIDATES)),
+        tile_rows=max(padded(shape.room(geometry)), 64),
         numbering=tuple(
             each.value
             for each in (vars(fields) | vars(scratch)).values()

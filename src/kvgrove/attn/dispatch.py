@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvgrove.attn import repeats
-from kvgrove.attn.calls import check_call, check_mla_operands, check_operands
+from kvgrove.attn.calls import Call, check_call, check_mla_operands, check_operands
 from kvgrove.attn.plans import Plan
 from kvgrove.cache.fp8 import Scale, join_scale, split_scale
 from kvgrove.runtime.backend import uses_triton
@@ -61,7 +61,7 @@ def _attend_eagerly(
     q, (scale, softcap, sinks, k_scale, v_scale, out) = operands.q, options
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
     call = check_call(operands, scale, softcap, sinks, k_scale, v_scale, out, lse)
-    made = _backend(uses_triton(q.device)).attend(call, plan)
+    made = _run(call, plan)
     as_given = call.sinks is sinks and (len(tensors) == 3 or call.q_pe is not None)
     if key and made and as_given and len(plan._repeats) < repeats.MAX_REMEMBERED:
         plan._repeats[key] = made
@@ -86,7 +86,27 @@ def attention_op(
     operands = (check_operands if len(tensors) == 3 else check_mla_operands)(plan, *tensors)
     numbers: list[Any] = list(map(join_scale, held, (scale, softcap, k_scale, v_scale)))
     call = check_call(operands, numbers[0], numbers[1], sinks, numbers[2], numbers[3], out, lse)
-    _backend(uses_triton(out.device)).attend(call, plan)
+    _run(call, plan)
+
+
+def _run(call: Call, plan: Plan) -> repeats.Repeat | None:
+    """Returns how to make the same launches on other tensors, if these were used as they came."""
+    q, q_pe, scale = call.q, call.q_pe, call.scale
+    if not uses_triton(q.device):
+        backend = "twin"
+    elif not q.shape[0]:
+        return None
+    elif scale <= 0:  # the kernels scale a query's maximum after finding it
+        sign, scale = (-1, -scale) if scale else (0, 1.0)
+        q_pe = None if q_pe is None else q_pe * sign
+        _run(call._replace(q=q * sign, q_pe=q_pe, scale=scale), plan)
+        return None
+    elif plan._recipe.shape.hopper and q.is_cuda and _backend("hopper").suits(call, plan):
+        backend = "hopper"
+    else:
+        backend = "launch"
+    made: repeats.Repeat | None = _backend(backend).attend(call, plan)
+    return made
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +116,9 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
     check_tensor("lse_a", lse_a, out_a.shape[:2], (torch.float32,), device)
     check_tensor("lse_b", lse_b, out_a.shape[:2], (torch.float32,), device)
     out, lse = _merged_like(out_a, lse_a)
-    _backend(uses_triton(device)).merge(out_a, lse_a, out_b, lse_b, out, lse)
+    _backend("launch" if uses_triton(device) else "twin").merge(
+        out_a, lse_a, out_b, lse_b, out, lse
+    )
     return out, lse
 
 
@@ -109,6 +131,6 @@ merge_op.register_fake(_merged_like)
 
 
 @functools.cache
-def _backend(triton: bool) -> ModuleType:
+def _backend(name: str) -> ModuleType:
     """Imported on first use, so that the twin works where Triton is not installed."""
-    return import_module("kvgrove.attn.launch" if triton else "kvgrove.attn.twin")
+    return import_module(f"kvgrove.attn.{name}")

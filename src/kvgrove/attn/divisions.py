@@ -49,7 +49,9 @@ def candidates(table: Ints, batch: SortedBatch, offers: Offer) -> list[Division]
     walks = find_walks(forest, offer.step_tokens, rules.deterministic)
     if not offer.resident:  # the twin runs one thing at a time, so bands are full and stay whole
         tiling = tile(queries, walks, offer.step_tokens, offer.room, True)
-        return [Division(offer.number, tiling, deal_bands(tiling.bands, 1, NEVER, 0)[0], 0, 0.0)]
+        return [
+            Division(offer.number, tiling, deal_bands(tiling.bands, 1, NEVER, offer)[0], 0, 0.0)
+        ]
 
     tiling = tile(queries, walks, offer.step_tokens, offer.room, may_split)
     found = [_deal(batch, offer, tiling, may_split, False)]
@@ -69,8 +71,16 @@ def candidates(table: Ints, batch: SortedBatch, offers: Offer) -> list[Division]
             if short:
                 offer, walks = narrow, narrow_walks
 
+    # Where full bands would be split, smaller ones need fewer slots, and take quicker steps.
+    tokens = len(queries.table)
+    if offer.chained and may_split and tokens < 2 * offer.room * offer.places:
+        for room in (offer.room // 2, offer.room // 4):
+            if 0 < room < tokens:
+                smaller = tile(queries, walks, offer.step_tokens, room, True)
+                found.append(_deal(batch, offer, smaller, True, False))
+
     # Bands with fewer queries than fit can fill the GPU with no splits, and so with no merge.
-    room = -(-len(queries.table) // max(offer.places * min(offer.resident, 2) // offer.resident, 1))
+    room = -(-tokens // max(offer.places * min(offer.resident, 2) // offer.resident, 1))
     if 0 < room < offer.room:
         thinner = tile(queries, walks, offer.step_tokens, room, may_split)
         found.append(_deal(batch, offer, thinner, False, False))
@@ -106,8 +116,10 @@ def _deal_segments(
             tiling.bands, steps, step_tokens, longest, budget
         )
         if 0 < slots <= budget:
-            dealt, busiest, _, _ = deal_bands(pieces, offer.places, NEVER, offer.overhead)
+            dealt, busiest, _, _ = deal_bands(pieces, offer.places, NEVER, offer)
             for index in range(len(dealt)):
                 dealt[index, PIECE_BAND] = pieces[dealt[index, PIECE_BAND], PIECE_BAND]
-            time = predict(offer, busiest, len(pieces), forest.distinct, float(slots), deepest)
+            time = predict(
+                offer, float(busiest), len(pieces), forest.distinct, float(slots), deepest
+            )
             found.append(Division(offer.number, tiling, dealt, slots, time))

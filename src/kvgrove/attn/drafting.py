@@ -24,7 +24,7 @@ FASTEST = -1  # of the candidates
 TIGHT = (0, 0, 0, 0, 0)  # in place of a fixed layout's offsets
 
 # Plain tuples, since named ones are slow to pass to and from Python.
-Counts = tuple[int, int, int, int, int]  # items, merges, slots, tokens, and the deepest merge
+Counts = tuple[int, int, int, int, int]  # places, merges, slots, tokens, and the deepest merge
 Survey = tuple[int, int, int, int]  # the largest block id; tokens attended, distinct and loaded
 Choice = tuple[int, float, int]  # the offer's number, the predicted time, and how many candidates
 
@@ -61,9 +61,10 @@ def draft_words(
     words[: offsets[3]] = words[-offer.step_width :] = UNUSED
     tables = view_tables(words, offsets, offer.step_width)
     write_steps(tables.steps, table, forest, batch.queries.firsts, division.tiling, block_size)
-    counts = _write_rest(tables, batch, division)
-    if fixed != TIGHT:
-        chain_items(tables.items, len(division.pieces), offer.places, offer.overhead)
+    counts = _write_rest(tables, batch, division, offer)
+    items = len(division.pieces)
+    if fixed != TIGHT or (offer.chained and items > offer.places):
+        chain_items(tables.items, items, offer.places, offer.overhead)
     loaded = count_loaded(tables.steps, division.tiling.bands)
     survey = (forest.max_block, forest.attended, forest.distinct, loaded)
     return words, offsets, counts, survey, choice
@@ -90,7 +91,7 @@ def _place(batch: SortedBatch, division: Division, offer: Offer, fixed: Offsets)
 
 
 @native
-def _write_rest(tables: Tables, batch: SortedBatch, division: Division) -> Counts:
+def _write_rest(tables: Tables, batch: SortedBatch, division: Division, offer: Offer) -> Counts:
     """Fill the other tables, once the steps are written."""
     queries, pieces, bands = batch.queries.table, division.pieces, division.tiling.bands
     tables.header[HEADER_TOKENS] = len(queries)
@@ -100,4 +101,5 @@ def _write_rest(tables: Tables, batch: SortedBatch, division: Division) -> Count
     items = tables.items[: len(pieces)]
     slots = write_items(items, pieces, bands, tables.steps, batch.rules.deterministic)
     merges, depth = write_merges(tables.merges, tables.sources, items, queries)
-    return len(items), merges, slots, len(queries), depth
+    places = min(len(items), offer.places) if offer.chained else len(items)
+    return places, merges, slots, len(queries), depth

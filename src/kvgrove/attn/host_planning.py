@@ -57,13 +57,13 @@ def draft_plan(
         check_plan_size(offsets[-1], "block_table and seq_lens")
         refuse_block_ids(table, lengths, geometry.block_size, query_lens, rules)
 
-    items, merges, slots, tokens, depth = counts
+    places, merges, slots, tokens, depth = counts
     max_block, attended, distinct, loaded = survey
     offer, predicted_us, candidates = choice
     if fixed:
         layout = fixed._replace(least_tokens=tokens, max_block=max_block)
     else:
-        layout = Layout(*offsets, items, merges, slots, tokens, tokens, False, depth, max_block)
+        layout = Layout(*offsets, places, merges, slots, tokens, tokens, False, depth, max_block)
     stats = PlanStats(attended, distinct, loaded)
     return Draft(offers.recipes[offer], layout, words, stats, predicted_us, candidates)
 

@@ -1,8 +1,7 @@
 """Attention and merging on the Triton backend. The arguments are already checked."""
 
-import math
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
@@ -10,9 +9,17 @@ from kvgrove.attn.calls import Call
 from kvgrove.attn.kernels.attend import attend_items
 from kvgrove.attn.kernels.merge import merge_pairs, merge_slots
 from kvgrove.attn.plans import Plan, Recipe
-from kvgrove.attn.repeats import Repeat, Started
-from kvgrove.attn.shapes import MERGE_SHAPES, NO_WINDOW, Gpu, TileShape, describe_gpu, padded_width
-from kvgrove.attn.tables import span_tokens
+from kvgrove.attn.repeats import Addresses, Repeat
+from kvgrove.attn.shapes import (
+    MERGE_SHAPES,
+    NARROW_LANES,
+    NO_WINDOW,
+    Gpu,
+    TileShape,
+    describe_gpu,
+    padded_width,
+)
+from kvgrove.attn.tables import slot_width, span_tokens
 from kvgrove.cache.kernels.rows import FP8_NAMES
 from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.launch import Launcher
@@ -42,7 +49,8 @@ class Constants(NamedTuple):
     capped: bool
     windowed: bool
     deterministic: bool
-    fixed: bool  # whether the launch is: programs then follow chains, and trust no index
+    fixed: bool  # whether programs follow chains and trust no index, as in a fixed launch
+    sliced: bool  # whether several programs share the lanes of a band
     lanes: int
     lanes_per_query: int
     programs_per_group: int
@@ -75,14 +83,9 @@ class PairConstants(NamedTuple):
 
 
 def attend(call: Call, plan: Plan) -> Repeat | None:
-    """Returns how to make the same launches on other tensors, if these were used as they came."""
+    """Returns how to make the same launches on other tensors. The scale must be positive."""
     q, k, v, q_pe, k_pe, scale, softcap, sinks, k_scale, v_scale, out, lse = call
-    if scale <= 0:  # the kernel scales a query's maximum after finding it
-        sign, scale = (-1, -scale) if scale else (0, 1.0)
-        q, q_pe = q * sign, None if q_pe is None else q_pe * sign
     device, layout, tokens = q.device, plan._layout, q.shape[0]
-    if tokens == 0:
-        return None
     gpu = describe_gpu(device)
     forms = [None if each is None else _form(each) for each in (k, v, k_pe)]
     constants, merging, options = _configure(
@@ -98,46 +101,47 @@ def attend(call: Call, plan: Plan) -> Repeat | None:
     if constants.fp8:
         k = k.view(torch.uint8)
         v, k_pe = (None if each is None else each.view(torch.uint8) for each in (v, k_pe))
-    buffer = plan._buffer.to(device)
-    if q.is_cuda and torch._C._cuda_getCurrentRawStream(device.index) != plan._stream:
-        buffer.record_stream(torch.cuda.current_stream(device))  # in case the plan is freed first
+    buffer = plan._buffer_for(device)
     partial = torch.empty(layout.slots * constants.slot_width, dtype=torch.float32, device=device)
 
     # What is absent points to the scratch space, so that its absence needs no binary of its own.
     lse, lse_stride = (partial, 0) if lse is None else (lse, constants.q_heads)
     k_scales, v_scales = (partial if s.tensor is None else s.tensor for s in (k_scale, v_scale))
-    kernel = _attend_items
-    if constants.pe_dim and gpu.gluon and _suits_gluon(constants, (q, q_pe, k, k_pe, out)):
-        kernel, options = _attend_latent(), options | {"enable_fp_fusion": True}
-    grid = (layout.places * constants.programs_per_item, 1, 1)
+    slices = plan._recipe.shape.lanes // constants.lanes
+    grid = (layout.places * constants.programs_per_item, slices, 1)
     tensors = (q, k, v, q_pe, k_pe, out, lse, partial, sinks, k_scales, v_scales, buffer)
     sizes = (layout.queries_at, layout.steps_at, tokens, min(blocks, 2**31 - 1), lse_stride)
     scales = (k_scale.stride, v_scale.stride, k_scale.number, v_scale.number, scale, softcap or 1.0)
     strides = (q.stride(), None if q_pe is None else q_pe.stride(), out.stride(), constants)
-    start = kernel(device, grid, tensors, sizes + scales, strides, **options)
-    attending = Started(start, grid, sizes + scales + strides)
+    start_attend = _attend_items(device, grid, tensors, sizes + scales, strides, **options)
 
-    depth = layout.merge_depth
-    if layout.fixed:  # a guess that holds for a graph: full bands, dealt evenly to all the places
-        depth = layout.places * plan._recipe.shape.room(plan._recipe.geometry) // tokens
+    depth = plan._merge_depth(tokens)
     floats, unroll = next(shape for most, shape in MERGE_SHAPES.items() if depth <= most)
     heads = max(floats // padded_width(constants.v_dim), 1)
-    grid = (min(layout.merges, tokens), -(-constants.q_heads // heads), 1)
+    merge_grid = (min(layout.merges, tokens), -(-constants.q_heads // heads), 1)
     places = (layout.merges_at, layout.sources_at, layout.merges)
     scalars = (*places, tokens, lse_stride, v_scale.stride, v_scale.number)
     shape = (out.stride(), merging, heads, unroll)
-    start = _merge_slots(
+    start_merge = _merge_slots(
         device,
-        grid,
+        merge_grid,
         (partial, out, lse, sinks, v_scales, buffer),
         scalars,
         shape,
         launch_pdl=constants.overlap,
         enable_fp_fusion=False,
     )
-    if attending.start is None or q is not call.q:
+    if start_attend is None:
         return None
-    return Repeat(attending, Started(start, grid, scalars + shape), len(partial), tuple(out.shape))
+    rest, merge_rest = sizes + scales + strides, scalars + shape
+
+    def start(at: Addresses, stream: int) -> None:
+        start_attend(grid, stream, at + rest)
+        if start_merge is not None:
+            merged = (at.partial, at.out, at.lse, at.sinks, at.v_scales, at.plan)
+            start_merge(merge_grid, stream, merged + merge_rest)
+
+    return Repeat(start, len(partial), tuple(out.shape))
 
 
 def merge(
@@ -163,27 +167,6 @@ def _form(cache: torch.Tensor) -> Form:
     """The stride of a lone head is never used, so it must not cause a compile."""
     (_, _, heads, width), (block, token, head, element) = cache.shape, cache.stride()
     return width, (block, token, head if heads > 1 else 0, element)
-
-
-@cache
-def _attend_latent() -> Launcher:
-    from kvgrove.attn.kernels.latent import attend_latent  # which imports Gluon
-
-    return Launcher(attend_latent)
-
-
-def _suits_gluon(constants: Constants, tensors: tuple[Any, ...]) -> bool:
-    """It is written for DeepSeek's widths in wide tiles, and for dense, aligned, 16-bit vectors."""
-    return (
-        (constants.k_dim, constants.pe_dim, constants.lanes) == (512, 64, 64)
-        and not constants.deterministic
-        and all(
-            each.itemsize == 2
-            and each.stride(-1) == 1
-            and math.gcd(each.data_ptr(), *each.stride()[:2]) % 16 == 0
-            for each in tensors
-        )
-    )
 
 
 @lru_cache(maxsize=256)
@@ -213,8 +196,9 @@ def _configure(
         capped=capped,
         windowed=rules.window < NO_WINDOW,
         deterministic=bool(rules.deterministic),
-        fixed=fixed,
-        lanes=shape.lanes,
+        fixed=bool(fixed or shape.hopper),
+        sliced=bool(shape.hopper),
+        lanes=NARROW_LANES if shape.hopper else shape.lanes,
         lanes_per_query=shape.lanes_per_query(geometry),
         programs_per_group=shape.programs_per_group(geometry),
         programs_per_item=shape.programs_per_item(geometry),
@@ -222,7 +206,7 @@ def _configure(
         span_tokens=span_tokens(shape.step_tokens, geometry.block_size),
         step_width=recipe.step_width,
         stages=shape.stages,
-        slot_width=-(-geometry.q_heads * (v[0] + 2) // 32) * 32,
+        slot_width=slot_width(geometry.q_heads, v[0]),
         overlap=gpu.capability >= 90 and not interpreting(),
     )
     registers = _REGISTERS // (shape.resident * shape.warps * 32) // 8 * 8
@@ -238,6 +222,8 @@ def _configure(
 
 def _adapt(shape: TileShape, itemsize: int, wide_values: bool) -> TileShape:
     """A plan's shape is meant for 16-bit values, no wider than the keys. Others need more room."""
+    if shape.hopper:  # whose slices skip steps, and so have no pipeline
+        return shape._replace(stages=1, resident=1, warps=8 if itemsize == 4 else 4)
     if itemsize == 4:  # which has no matrix unit to feed
         return shape._replace(stages=1, resident=1, warps=8)
     return shape._replace(stages=2, resident=1) if wide_values else shape

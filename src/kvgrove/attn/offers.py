@@ -36,10 +36,7 @@ def list_offers(
 
 
 def _shapes(geometry: Geometry, rules: Rules, gpu: Gpu | None) -> tuple[TileShape, ...]:
-    if gpu is None:
-        return (twin_shape(rules),)
-    wide, narrow = tile_shapes(geometry.padded_dim, gpu)
-    return (wide,) if rules.deterministic or geometry.group > narrow.lanes else (wide, narrow)
+    return tile_shapes(geometry, rules, gpu) if gpu else (twin_shape(rules),)
 
 
 def _pace(shape: TileShape, geometry: Geometry, gpu: Gpu | None) -> Pace:
@@ -47,4 +44,4 @@ def _pace(shape: TileShape, geometry: Geometry, gpu: Gpu | None) -> Pace:
     if gpu:
         return pace(shape, geometry, gpu)
     overhead, room = item_overhead(shape, geometry), shape.room(geometry)
-    return _UNTIMED._replace(overhead=overhead, room=room, places=1)
+    return _UNTIMED._replace(overhead=overhead, turn=1, room=room, places=1)

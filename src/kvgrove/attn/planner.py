@@ -189,5 +189,5 @@ def gpu_for(device: torch.device) -> Gpu | None:
 
 def _fixed_recipe(geometry: Geometry, rules: Rules, gpu: Gpu | None) -> Recipe:
     """Before any batch is known, the wide shape is the safe one."""
-    shape = tile_shapes(geometry.padded_dim, gpu)[0] if gpu else twin_shape(rules)
+    shape = tile_shapes(geometry, rules, gpu)[0] if gpu else twin_shape(rules)
     return Recipe(geometry, rules, shape)

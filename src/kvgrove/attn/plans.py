@@ -87,6 +87,20 @@ class Plan:
         plan._stream = -1  # unknown
         return plan
 
+    def _buffer_for(self, device: torch.device) -> torch.Tensor:
+        """The buffer, safe to read on the current stream even if the plan is freed first."""
+        buffer = self._buffer.to(device)
+        if buffer.is_cuda and torch._C._cuda_getCurrentRawStream(device.index) != self._stream:
+            buffer.record_stream(torch.cuda.current_stream(device))
+        return buffer
+
+    def _merge_depth(self, tokens: int) -> int:
+        """The most slots in one merge. A graph needs a guess: full bands, dealt to every place."""
+        (geometry, _, shape), layout = self._recipe, self._layout
+        return (
+            layout.places * shape.room(geometry) // tokens if layout.fixed else layout.merge_depth
+        )
+
     @property
     def stats(self) -> PlanStats:
         """The tokens attended, distinct and loaded. Waits for the GPU if it did the planning."""

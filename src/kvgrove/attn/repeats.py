@@ -4,58 +4,65 @@ Checking takes longer than a small batch runs, and every layer after the first p
 shapes, strides, dtypes and settings. So the same launches are made on the new addresses.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvgrove.runtime.environment import backend_choice
 
-if TYPE_CHECKING:
-    from kvgrove.runtime.launch import Grid, Start
-
 MAX_REMEMBERED = 16  # for one plan
 _PLAIN = (float, int, bool, type(None))
 
 
-class Started(NamedTuple):
-    """A launch that was made, less its tensors."""
+class Addresses(NamedTuple):
+    """Of a call's tensors. A missing LSE or scale has some other address, which is never used."""
 
-    start: "Start | None"  # None if the grid was empty
-    grid: "Grid"
-    rest: tuple[Hashable, ...]
+    q: int
+    k: int
+    v: int | None
+    q_pe: int | None
+    k_pe: int | None
+    out: int
+    lse: int
+    partial: int
+    sinks: int | None
+    k_scales: int
+    v_scales: int
+    plan: int
 
 
 class Repeat(NamedTuple):
-    attend: Started
-    merge: Started
+    start: Callable[[Addresses, int], None]  # which makes the launches, on a stream
     partial_floats: int
     out_shape: tuple[int, ...]
 
     def run(
         self, arguments: Sequence[Any], buffer: Tensor, stream: int, return_lse: bool
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """`arguments` are as for `describe`. The pointers go in the order of `launch.attend`."""
-        *operands, _, _, sinks, k_scales, v_scales, out = arguments
-        first: Tensor = operands[0]
-        result = out if isinstance(out, Tensor) else first.new_empty(self.out_shape)
-        partial = first.new_empty(self.partial_floats, dtype=torch.float32)
-        lse = partial.new_empty(self.out_shape[:2]) if return_lse else partial
+        """`arguments` are as for `describe`."""
+        start, floats, shape = self
+        q, *others, _, _, sinks, k_scales, v_scales, out = arguments
+        if out is None:
+            out = q.new_empty(shape)
+        partial = q.new_empty(floats, dtype=torch.float32) if floats else buffer
+        lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else buffer
 
-        given = [each.data_ptr() for each in operands]
-        inputs = (*given, None, None) if len(given) == 3 else (*given[::2], None, *given[1::2])
-        scratch, out_at, lse_at, plan = (t.data_ptr() for t in (partial, result, lse, buffer))
-        sinks_at = sinks.data_ptr() if isinstance(sinks, Tensor) else None
-        k_at = k_scales.data_ptr() if isinstance(k_scales, Tensor) else scratch
-        v_at = v_scales.data_ptr() if isinstance(v_scales, Tensor) else scratch
-        for (start, grid, rest), pointers in (
-            (self.attend, (*inputs, out_at, lse_at, scratch, sinks_at, k_at, v_at, plan)),
-            (self.merge, (scratch, out_at, lse_at, sinks_at, v_at, plan)),
-        ):
-            if start is not None:
-                start(grid, stream, pointers + rest)
-        return (result, lse) if return_lse else result
+        plan = buffer.data_ptr()
+        if len(others) == 2:
+            k, v, q_pe, k_pe = others[0].data_ptr(), others[1].data_ptr(), None, None
+        else:
+            v, (q_pe, k, k_pe) = None, map(Tensor.data_ptr, others)
+        addresses = Addresses(
+            *(q.data_ptr(), k, v, q_pe, k_pe, out.data_ptr(), lse.data_ptr(), partial.data_ptr()),
+            None if sinks is None else sinks.data_ptr(),
+            plan if type(k_scales) in _PLAIN else k_scales.data_ptr(),
+            plan if type(v_scales) in _PLAIN else v_scales.data_ptr(),
+            plan,
+        )
+        start(addresses, stream)
+        return (out, lse) if return_lse else out
 
 
 def describe(arguments: Sequence[object], return_lse: bool) -> Hashable | None:

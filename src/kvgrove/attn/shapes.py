@@ -2,14 +2,13 @@
 
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 
 from kvgrove.attn.limits import MAX_HEAD_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM
 from kvgrove.attn.tables import MAX_BAND_QUERIES
-from kvgrove.runtime.environment import interpreting
+from kvgrove.runtime.environment import hopper_allowed, interpreting
 from kvgrove.runtime.scalars import padded
 
 NO_WINDOW = 2**30  # wider than any row
@@ -68,7 +67,7 @@ class Gpu(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # for each of them
     capability: int
-    gluon: bool = False  # whether `kernels/latent.py` can run
+    hopper: bool = False  # whether `kernels/hopper/` can run
 
 
 H100 = Gpu(multiprocessors=132, shared_bytes=228 * 1024, capability=90)
@@ -84,15 +83,17 @@ def describe_gpu(device: torch.device) -> Gpu:
         found.multi_processor_count,
         found.shared_memory_per_multiprocessor,
         10 * found.major + found.minor,
-        gluon=found.major == 9 and _has_gluon(),
+        hopper=(found.major, found.minor) == (9, 0) and _can_compile_cuda(),
     )
 
 
-def _has_gluon() -> bool:
-    """Gluon is experimental, so this accepts only the version with which it has run on a GPU."""
-    if interpreting() or find_spec("triton") is None:
+def _can_compile_cuda() -> bool:
+    if interpreting() or not hopper_allowed():
         return False
-    return bool(import_module("triton").__version__.startswith("3.6."))
+    try:
+        return bool(import_module("kvgrove.runtime.cuda").compiler_is_known())
+    except ImportError:
+        return False
 
 
 class TileShape(NamedTuple):
@@ -103,6 +104,7 @@ class TileShape(NamedTuple):
     stages: int = 3  # of the pipeline that loads K and V
     resident: int = 1  # programs that a multiprocessor runs at once
     warps: int = 4
+    hopper: bool = False  # whether it is meant for `kernels/hopper/`, and so has chained items
 
     def programs_per_group(self, geometry: Geometry) -> int:
         """More than one where a single query's group of heads overflows the lanes."""
@@ -124,6 +126,8 @@ class TileShape(NamedTuple):
 
 
 NARROW_LANES = 16
+HOPPER_TURN_TOKENS = 64  # that its kernel takes at once
+HOPPER_FOLDED_DIM = 128  # the widest sums that it can hold twice, as deterministic mode needs
 # For chains of up to so many slots: the floats that one program merges, and the slots that it
 # loads at once.
 MERGE_SHAPES = {2: (2048, 2), 8: (512, 4), 24: (256, 16), 2**30: (128, 32)}
@@ -134,9 +138,21 @@ def twin_shape(rules: Rules) -> TileShape:
     return TileShape(lanes=1024, step_tokens=64 if rules.deterministic else 16)
 
 
+def tile_shapes(geometry: Geometry, rules: Rules, gpu: Gpu) -> tuple[TileShape, ...]:
+    """A wide shape, which suits any batch, and perhaps a narrow one."""
+    aligned = geometry.head_dim % 8 == geometry.block_size % 8 == 0
+    folds = geometry.head_dim <= HOPPER_FOLDED_DIM or not rules.deterministic
+    if gpu.hopper and aligned and folds:
+        # Shorter steps share more, but which of them make a turn depends on the batch.
+        step_tokens = HOPPER_TURN_TOKENS // (1 if rules.deterministic else 2)
+        return (TileShape(64 if geometry.latent else 128, step_tokens, hopper=True),)
+    wide, narrow = _triton_shapes(geometry.padded_dim, gpu)
+    return (wide,) if rules.deterministic or geometry.group > narrow.lanes else (wide, narrow)
+
+
 @cache
-def tile_shapes(padded_dim: int, gpu: Gpu) -> tuple[TileShape, TileShape]:
-    """A wide shape, which is Hopper's smallest matrix instruction, and a narrow one.
+def _triton_shapes(padded_dim: int, gpu: Gpu) -> tuple[TileShape, TileShape]:
+    """The wide one is Hopper's smallest matrix instruction.
 
     GPUs with less shared memory take shorter steps. Any shape must also fit it in float32.
     """

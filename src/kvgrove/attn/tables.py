@@ -106,6 +106,11 @@ def step_width(step_tokens: int, block_size: int) -> int:
     return STEP_BLOCKS + step_tokens // span_tokens(step_tokens, block_size)
 
 
+def slot_width(q_heads: int, v_dim: int) -> int:
+    """The floats in a query's partial result: all heads' sums, then peaks, then totals."""
+    return -(-q_heads * (v_dim + 2) // 32) * 32
+
+
 def unpack_masks(masks: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     """Each step's `first`, `last`, `tokens` and `skip`."""
     return masks & 255, masks >> 8 & 255, masks >> 16 & 255, masks >> 24

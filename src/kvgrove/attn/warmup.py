@@ -77,7 +77,7 @@ def warmup(
 def _plans_of_every_kind(geometry: Geometry, rules: Rules, device: torch.device) -> Iterator[Plan]:
     """Plans for one row of one token that between them use every loop and binary."""
     gpu, size = gpu_for(device), Capacity(1, 1, 1)
-    shapes = tile_shapes(geometry.padded_dim, gpu) if gpu else (twin_shape(rules),)
+    shapes = tile_shapes(geometry, rules, gpu) if gpu else (twin_shape(rules),)
     fixed = blank_plan(Recipe(geometry, rules, shapes[0]), size, gpu, (device,))
     table = torch.zeros(1, 1, dtype=torch.int32, device=device)
     if gpu and plans_on_device(table, device):
@@ -87,7 +87,7 @@ def _plans_of_every_kind(geometry: Geometry, rules: Rules, device: torch.device)
         batch = check_host_batch(np.zeros((1, 1), kind), [1], [1], geometry, rules)
         yield plan_on_host(fixed, batch, gpu)
 
-    for shape in shapes[: 1 if rules.deterministic else None]:
+    for shape in shapes:
         plan = plan_on_host(
             blank_plan(Recipe(geometry, rules, shape), size, gpu, (device,)), batch, gpu
         )

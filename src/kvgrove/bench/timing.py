@@ -14,16 +14,19 @@ Call = Callable[[], object]
 
 _REPEATS = 11
 _CALLS_PER_GRAPH = 16
-_MAX_COPIES = 64
+_MAX_COPIES = 128
 _QUEUED_CALLS = 32  # far fewer than fill the launch queue, which would make the host wait
 
 
 def cold_copies(device: torch.device, working_set_bytes: int) -> int:
-    """How many copies of its data a call must rotate over to find none of it in the L2 cache."""
+    """How many copies of its data a call must rotate over to find none of it in the L2 cache.
+
+    L2 does not always evict the oldest line, so a rotation must be many times its size.
+    """
     if device.type != "cuda":
         return 1
     l2_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
-    return min(-(-4 * l2_bytes // max(working_set_bytes, 1)), _MAX_COPIES)
+    return min(-(-16 * l2_bytes // max(working_set_bytes, 1)), _MAX_COPIES)
 
 
 def device_time(device: torch.device, calls: Sequence[Call]) -> float:

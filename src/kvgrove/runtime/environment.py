@@ -1,4 +1,4 @@
-"""The environment variables that kvgrove obeys. They are read anew on every call."""
+"""The environment variables that kvgrove obeys. They are read anew on every use."""
 
 import os
 from collections.abc import Callable
@@ -13,12 +13,18 @@ def _reader(name: str) -> Callable[[], str]:
 
 backend_choice = _reader("KVGROVE_BACKEND")
 _check_indices = _reader("KVGROVE_CHECK_INDICES")
+_hopper = _reader("KVGROVE_HOPPER")
 _triton_interpret = _reader("TRITON_INTERPRET")
 
 
 def checking_indices() -> bool:
     """The debug switch that has ops read their indices back from the GPU, and check them."""
     return _check_indices() not in ("0", "")
+
+
+def hopper_allowed() -> bool:
+    """KVGROVE_HOPPER=0 keeps attention to its Triton kernels. It is read once for each GPU."""
+    return _hopper() != "0"
 
 
 def interpreting() -> bool:

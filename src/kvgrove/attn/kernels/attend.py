@@ -2,7 +2,7 @@
 
 A program's matrix has `lanes` query vectors: a group of heads of the band's first query, then of
 its second, and so on. For MLA there is no V, as the keys serve for it, and queries and keys have a
-second, rotary part.
+second, rotary part. A band that was cut for Hopper's kernel is too wide, and is run in slices.
 """
 
 import triton
@@ -104,6 +104,10 @@ def _run_item(
     C: tl.constexpr,
 ) -> None:
     start, stop = tl.load(item + ITEM_START), tl.load(item + ITEM_STOP)
+    if C.sliced:
+        first_lane = tl.program_id(1) * C.lanes
+        start = tl.maximum(start, first_lane // C.lanes_per_query)
+        stop = tl.minimum(stop, (first_lane + C.lanes - 1) // C.lanes_per_query + 1)
     work = (item, tables[0] + tl.load(item + ITEM_QUERY) * QUERY_WIDTH, tables[1])
     state = _attend(inputs, work, start, stop, C, ALONE=False)
     if tl.sum(tl.sum(state[2], 1), 0) * 0.0 == 0:
@@ -120,6 +124,8 @@ def _run_item(
 def _lanes(start: tl.tensor, stop: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """Each lane's query in the band, its head, and whether queries start:stop use it. [lanes]"""
     lane = tl.arange(0, C.lanes)
+    if C.sliced:
+        lane += tl.program_id(1) * C.lanes
     program = tl.program_id(0) % C.programs_per_item
     query = lane // C.lanes_per_query
     member = program % C.programs_per_group * C.lanes_per_query + lane % C.lanes_per_query
@@ -182,43 +188,45 @@ def _attend(
         next_step = step + tl.minimum(turn, steps - 1) * advance
         next_mask, next_position, next_block = read_step(next_step, C)
 
-        live = _live_tokens(mask, position, band, start, C, ALONE)
-        if C.fixed:  # the host may never have seen these ids
-            live &= block.to(tl.uint32).broadcast_to(C.step_tokens) < blocks.to(tl.uint32)
-        place = (block, position, kv_head, live)
-        k = load_cache(k_ptr, place, q.dtype, tl.constexpr(C.k_strides), C.k_dim, C)
-        if v_ptr is None:
-            v = k
-        else:
-            v = load_cache(v_ptr, place, V_DTYPE, tl.constexpr(C.v_strides), C.v_dim, C)
-        scores = dot(q, k.T, None)  # [lanes, step_tokens]
-        if q_pe_ptr is not None:
-            k_pe = load_cache(k_pe_ptr, place, q.dtype, tl.constexpr(C.pe_strides), C.pe_dim, C)
-            # Triton gives every group of warps all of a product that feeds another. This sum, and
-            # the branch below, hide that from it, and so the groups share the work.
-            scores = tl.fma(dot(q_pe, k_pe.T, None), 1.0, scores)
-        if C.capped:
-            scores = tanh(scores * inner_scale)
+        if not C.sliced or tl.maximum(mask & 255, start) < tl.minimum(mask >> 8 & 255, stop):
+            live = _live_tokens(mask, position, band, start, C, ALONE)
+            if C.fixed:  # the host may never have seen these ids
+                live &= block.to(tl.uint32).broadcast_to(C.step_tokens) < blocks.to(tl.uint32)
+            place = (block, position, kv_head, live)
+            k = load_cache(k_ptr, place, q.dtype, tl.constexpr(C.k_strides), C.k_dim, C)
+            if v_ptr is None:
+                v = k
+            else:
+                v = load_cache(v_ptr, place, V_DTYPE, tl.constexpr(C.v_strides), C.v_dim, C)
+            scores = dot(q, k.T, None)  # [lanes, step_tokens]
+            if q_pe_ptr is not None:
+                k_pe = load_cache(k_pe_ptr, place, q.dtype, tl.constexpr(C.pe_strides), C.pe_dim, C)
+                # Triton gives every group of warps all of a product that feeds another. This sum,
+                # and the branch below, hide that from it, and so the groups share the work.
+                scores = tl.fma(dot(q_pe, k_pe.T, None), 1.0, scores)
+            if C.capped:
+                scores = tanh(scores * inner_scale)
 
-        if (position < all_from) | (position > all_until):
-            token = tl.arange(0, C.step_tokens)[None, :]
-            visible = token < (key_stop - position)[:, None]
-            if C.windowed:
-                visible &= token >= (key_start - position)[:, None]
-            scores = tl.where(visible, scores, -float("inf"))
+            if (position < all_from) | (position > all_until):
+                token = tl.arange(0, C.step_tokens)[None, :]
+                visible = token < (key_stop - position)[:, None]
+                if C.windowed:
+                    visible &= token >= (key_start - position)[:, None]
+                scores = tl.where(visible, scores, -float("inf"))
 
-        # A query's row has all of a step or none of it, so that mask is one term in the exponent.
-        sees = ((mask & 255) <= query) & (query < (mask >> 8 & 255))
-        if C.deterministic and _starts_segment(position):
-            folded = absorb(folded, (tl.where(sees, peak, -float("inf")), total, acc))
-            peak, total = tl.where(sees, LOWEST, peak), tl.where(sees, 0.0, total)
-            acc *= tl.where(sees, 0.0, 1.0)[:, None]
-        new_peak = tl.where(sees, tl.maximum(peak, tl.max(scores, 1) * scale), peak)
-        weights = tl.exp2(tl.fma(scores, scale, tl.where(sees, -new_peak, -float("inf"))[:, None]))
-        decay = tl.exp2(peak - new_peak)
-        total = tl.fma(total, decay, tl.sum(weights, 1))
-        acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None])
-        peak = new_peak
+            # A query's row has all of a step or none, so that mask is one term in the exponent.
+            sees = ((mask & 255) <= query) & (query < (mask >> 8 & 255))
+            if C.deterministic and _starts_segment(position):
+                folded = absorb(folded, (tl.where(sees, peak, -float("inf")), total, acc))
+                peak, total = tl.where(sees, LOWEST, peak), tl.where(sees, 0.0, total)
+                acc *= tl.where(sees, 0.0, 1.0)[:, None]
+            new_peak = tl.where(sees, tl.maximum(peak, tl.max(scores, 1) * scale), peak)
+            bias = tl.where(sees, -new_peak, -float("inf"))
+            weights = tl.exp2(tl.fma(scores, scale, bias[:, None]))
+            decay = tl.exp2(peak - new_peak)
+            total = tl.fma(total, decay, tl.sum(weights, 1))
+            acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None])
+            peak = new_peak
 
     if C.deterministic:
         return absorb(folded, (peak, total, acc))

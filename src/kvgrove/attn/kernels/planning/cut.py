@@ -5,14 +5,7 @@ import triton.language as tl
 
 from kvgrove.attn.kernels import fields
 from kvgrove.attn.kernels.planning import scratch
-from kvgrove.attn.kernels.planning.scratch import (
-    CHUNK,
-    TILE_ROWS,
-    at,
-    planning_kernel,
-    read,
-    search,
-)
+from kvgrove.attn.kernels.planning.scratch import CHUNK, at, planning_kernel, read, search
 
 _MOST_CHARGE = tl.constexpr(2**16)  # for one cut, so that all of them add up within int32
 _UNREACHED = tl.constexpr(2**30)
@@ -52,21 +45,23 @@ def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 @triton.jit
 def _find_best_starts(rows: tl.tuple, count: tl.tensor, C: tl.constexpr) -> None:
     """Dynamic programming in registers: each row offers itself as a start to those in its reach."""
-    lane = tl.arange(0, TILE_ROWS)
+    lane = tl.arange(0, C.tile_rows)
     # The best offer so far to each row of this chunk, and who made it. `far` is the next chunk.
-    near = tl.full([TILE_ROWS], _UNREACHED, tl.int32), lane
+    near = tl.full([C.tile_rows], _UNREACHED, tl.int32), lane
     cost = 0  # of the best cuts up to the current row, the one before it included
-    for base in range(0, count, TILE_ROWS):
+    for base in range(0, count, C.tile_rows):
         row = base + lane
         firsts = read(rows, scratch.ROW_FIRST_QUERY, row, row < count)
         near_ends = read(rows, scratch.ROW_FIRST_QUERY, row + 1, row < count)
-        far_ends = read(rows, scratch.ROW_FIRST_QUERY, row + TILE_ROWS + 1, row + TILE_ROWS < count)
+        far_ends = read(
+            rows, scratch.ROW_FIRST_QUERY, row + C.tile_rows + 1, row + C.tile_rows < count
+        )
         link = read(rows, scratch.ROW_LINK_STOP, row + 1, row + 1 < count)
         link -= read(rows, scratch.ROW_LINK_START, row + 1, row + 1 < count)
         # Rows that share nothing go together, unless bands cannot be split later.
         charges = 4 * tl.minimum(link, _MOST_CHARGE) + (-1 if C.deterministic else 1)
-        far = tl.full([TILE_ROWS], _UNREACHED, tl.int32), lane
-        for index in range(0, tl.minimum(TILE_ROWS, count - base)):
+        far = tl.full([C.tile_rows], _UNREACHED, tl.int32), lane
+        for index in range(0, tl.minimum(C.tile_rows, count - base)):
             most = _pick(firsts, lane == index) + C.room
             fits = (lane == index) | ((lane > index) & (near_ends <= most))
             near = _offer(near, fits, cost, base + index)
@@ -151,8 +146,8 @@ def _list_bands(
     """Fill in the bands. Returns the tokens loaded by those of tiles with one row."""
     work = tl.full([], 0, tl.int64)
     loaded = work
-    for base in range(0, total, TILE_ROWS):
-        band = base + tl.arange(0, TILE_ROWS)
+    for base in range(0, total, C.tile_rows):
+        band = base + tl.arange(0, C.tile_rows)
         real = band < total
         number = _interleave(band, total, C)
         row = search(rows, scratch.ROW_FIRST_BAND, count - 1, number)

@@ -17,7 +17,6 @@ CANDIDATES = 9
 
 _BLEND = tl.constexpr(cost.BLEND)
 _MERGE_US = tl.constexpr(cost.MERGE_US)
-_MERGE_US_PER_LINK = tl.constexpr(cost.MERGE_US_PER_LINK)
 
 
 @planning_kernel
@@ -64,7 +63,7 @@ def deal_bands(
         queries = read(bands, scratch.BAND_QUERIES, next_band, cut).to(tl.float32)
         slots = tl.sum(tl.where(opens, 1.5, 0.5) * queries)  # about half cross a cut
         depth = cuts / tl.sum(opens.to(tl.int32))
-        time += _MERGE_US + slots * C.slot_us + depth * _MERGE_US_PER_LINK
+        time += _MERGE_US + slots * C.slot_us + depth * C.link_us
     tl.store(times_ptr + candidate, time)
 
 

@@ -44,7 +44,6 @@ DEAL_BAND = tl.constexpr(0)
 DEAL_OFFSET = tl.constexpr(1)  # in steps; more than 0 where the band is cut
 DEAL_FIELDS = tl.constexpr(2)
 
-TILE_ROWS = tl.constexpr(64)  # the most rows in a tile, and queries in a band: the widest lanes
 CHUNK = tl.constexpr(256)  # entries that a program handles at once
 
 

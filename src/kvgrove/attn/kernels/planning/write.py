@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kvgrove.attn.kernels import fields
 from kvgrove.attn.kernels.planning import scratch
-from kvgrove.attn.kernels.planning.scratch import CHUNK, TILE_ROWS, at, planning_kernel, read
+from kvgrove.attn.kernels.planning.scratch import CHUNK, at, planning_kernel, read
 
 STEPS_AT_ONCE = tl.constexpr(64)
 
@@ -34,7 +34,7 @@ def write_steps(
     tile_query = tl.load(at(rows, scratch.ROW_FIRST_QUERY, tile_start))
     first = tl.load(at(rows, scratch.ROW_FIRST_QUERY, row)) - tile_query
 
-    later = tl.minimum(row + 1 + tl.arange(0, TILE_ROWS), tile_stop)
+    later = tl.minimum(row + 1 + tl.arange(0, C.tile_rows), tile_stop)
     link_start = read(rows, scratch.ROW_LINK_START, later, later < tile_stop)[None, :]
     link_stop = read(rows, scratch.ROW_LINK_STOP, later, later < tile_stop)[None, :]
     later_first = tl.load(at(rows, scratch.ROW_FIRST_QUERY, later))[None, :] - tile_query
@@ -105,7 +105,7 @@ def write_items(
     if (last_offset > 0) & ((first_offset == 0) | (last > first)):
         number = tl.sum(tl.where(each <= place + 1, pieces, 0)) - 2
         _split_item(tables, tl.where(last > first, C.places + last, place), number, C)
-        query = tl.arange(0, TILE_ROWS)
+        query = tl.arange(0, C.tile_rows)
         real = query < tl.load(at(bands, scratch.BAND_QUERIES, last))
         listed = tl.load(at(bands, scratch.BAND_QUERY, last)) + query
         queries = plan_ptr + queries_at + listed * fields.QUERY_WIDTH
@@ -129,8 +129,8 @@ def _write_chain(
 ) -> None:
     """A place's items, as if none were split. A place with no band gets an item with no query."""
     first, first_offset, last, last_offset = walk
-    for base in range(first, tl.maximum(first, last) + 1, TILE_ROWS):
-        band = base + tl.arange(0, TILE_ROWS)
+    for base in range(first, tl.maximum(first, last) + 1, C.tile_rows):
+        band = base + tl.arange(0, C.tile_rows)
         real = band <= last
         size = read(bands, scratch.BAND_STEPS, band, real)
         begin = tl.where(band == first, first_offset, 0)
@@ -171,7 +171,7 @@ def _split_item(tables: tl.tuple, index: tl.tensor, number: tl.tensor, C: tl.con
     tl.store(item + fields.ITEM_START, start)
     tl.store(item + fields.ITEM_STOP, stop)
     tl.store(item + fields.ITEM_SLOT, number * C.room)
-    query = tl.arange(0, TILE_ROWS)
+    query = tl.arange(0, C.tile_rows)
     slot = tl.where((query >= start) & (query < stop), number * C.room + query - start, -1)
     tl.store(sources_ptr + query * 2 * C.places + number, slot, mask=query < size)
 

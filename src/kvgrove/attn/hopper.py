@@ -1,0 +1,213 @@
+"""Compiles and launches the CUDA kernels in `kernels/hopper/`. The arguments are checked."""
+
+import math
+import struct
+from collections.abc import Callable
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvgrove.attn import segments, tables
+from kvgrove.attn.calls import Call
+from kvgrove.attn.limits import MAX_LATENT_DIM
+from kvgrove.attn.plans import Plan, Recipe
+from kvgrove.attn.repeats import Addresses, Repeat
+from kvgrove.attn.shapes import HOPPER_FOLDED_DIM, NO_WINDOW, describe_gpu
+from kvgrove.cache.kernels.rows import FP8_NAMES
+from kvgrove.runtime import cuda
+
+_SOURCE = Path(__file__).parent / "kernels" / "hopper" / "attend.cu"
+_ARGUMENTS = struct.Struct("128s128s" + "Qqq" * 3 + "Qif" * 2 + "4Q6i2f24x")  # see `program.cuh`
+
+_CHUNK = 64  # shared memory holds squares of 16-bit values with this side
+_CHUNK_BYTES = 2 * _CHUNK**2
+_SHARED_BYTES = 227 * 1024
+_BYTES_IN_FLIGHT = 128 * 1024  # with more, memory serves the multiprocessors less evenly
+_THREADS = 384
+_MERGE_THREADS = 128
+_MERGE_RESIDENT = 8  # programs on a multiprocessor
+_LONG_MERGE = 12  # slots
+
+
+class Variant(NamedTuple):
+    """What the kernels are compiled for. No batch and no stride changes any of it."""
+
+    recipe: Recipe
+    dtype: torch.dtype
+    stored: torch.dtype
+    widths: tuple[int, int]  # of K and V, or of MLA's latent and rotary parts
+    capped: bool
+    sinks: torch.dtype | None
+
+
+class Kernels(NamedTuple):
+    attend: cuda.Kernel
+    merge_short: cuda.Kernel
+    merge_long: cuda.Kernel
+
+
+def suits(call: Call, plan: Plan) -> bool:
+    """Whether the kernel can take this kind of layer. Triton's follows the plan if not."""
+    (geometry, rules, _), second = plan._recipe, call.v if call.k_pe is None else call.k_pe
+    if second is None or call.q.itemsize != 2 or geometry.latent != (call.v is None):
+        return False
+    if rules.deterministic and second.shape[3] > HOPPER_FOLDED_DIM:
+        return False
+    return all(
+        cache.numel() and cache.shape[3] % 8 == 0 and _is_aligned(cache) and all(_strides(cache))
+        for cache in (call.k, second)
+    )
+
+
+def attend(call: Call, plan: Plan) -> Repeat | None:
+    """Returns how to make the same launches on other tensors. The scale must be positive."""
+    q, k, v, q_pe, k_pe, _, _, sinks, k_scale, v_scale, out, lse = call
+    if not all(each is None or _is_aligned(each) for each in (q, q_pe, out)):
+        # Copies, and not the other kernel, so that how a query is laid out changes no bit.
+        q_pe, result = None if q_pe is None else _dense_copy(q_pe), out.new_empty(out.shape)
+        attend(call._replace(q=_dense_copy(q), q_pe=q_pe, out=result), plan)
+        out.copy_(result)
+        return None
+
+    floats = plan._layout.slots * tables.slot_width(*out.shape[1:])
+    buffer, partial = plan._buffer_for(q.device), q.new_empty(floats, dtype=torch.float32)
+    lse, k_scales, v_scales = (
+        buffer if each is None else each for each in (lse, k_scale.tensor, v_scale.tensor)
+    )
+    tensors = (q, k, v, q_pe, k_pe, out, lse, partial, sinks, k_scales, v_scales, buffer)
+    addresses = Addresses._make(None if each is None else each.data_ptr() for each in tensors)
+    with torch.cuda.device(q.device):
+        start = _starter(call, plan)
+        start(addresses, torch._C._cuda_getCurrentRawStream(q.device.index))
+    return Repeat(start, floats, tuple(out.shape))
+
+
+def _starter(call: Call, plan: Plan) -> Callable[[Addresses, int], None]:
+    """What launches calls like this one. It keeps no tensor alive."""
+    q, k, v, q_pe, k_pe, scale, softcap, sinks, k_scale, v_scale, out, lse = call
+    (geometry, _, shape), layout, (tokens, heads, v_dim) = plan._recipe, plan._layout, out.shape
+    caches = [each for each in (k, v, k_pe) if each is not None]
+    widths, sinks_type = (k.shape[3], caches[1].shape[3]), None if sinks is None else sinks.dtype
+    variant = Variant(plan._recipe, q.dtype, k.dtype, widths, bool(softcap), sinks_type)
+    kernels = _load(variant, q.device.index)
+
+    programs = layout.places * shape.programs_per_item(geometry)
+    merge = kernels.merge_long if plan._merge_depth(tokens) > _LONG_MERGE else kernels.merge_short
+    merge_threads = min(layout.merges, tokens) * heads * -(-v_dim // 128) * 32
+    merge_places = _MERGE_RESIDENT * describe_gpu(q.device).multiprocessors
+    merge_programs = min(-(-merge_threads // _MERGE_THREADS), merge_places)
+
+    span = tables.span_tokens(shape.step_tokens, geometry.block_size)
+    first, second = (_mapper(each.shape, _strides(each), each.itemsize, span) for each in caches)
+    q_strides, pe_strides, out_strides = (
+        (0, 0) if each is None else each.stride()[:2] for each in (q, q_pe, out)
+    )
+    k_rest, v_rest = ((each.stride, each.number) for each in (k_scale, v_scale))
+    rest, wants_lse = (*layout[:4], layout.merges, tokens, scale, softcap), lse is not None
+
+    def start(at: Addresses, stream: int) -> None:
+        arguments = _ARGUMENTS.pack(
+            *(first(at.k), second(at.v or at.k_pe)),
+            *(at.q, *q_strides, at.q_pe or 0, *pe_strides, at.out, *out_strides),
+            *(at.k_scales, *k_rest, at.v_scales, *v_rest),
+            *(at.lse if wants_lse else 0, at.partial, at.sinks or 0, at.plan, *rest),
+        )
+        kernels.attend.launch(programs, stream, arguments)
+        merge.launch(merge_programs, stream, arguments)
+
+    return start
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    """In bytes, of all but the last axis. One with a single entry may have any."""
+    pairs = zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    return tuple(stride * tensor.itemsize if size > 1 else 16 for size, stride in pairs)
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    return tensor.stride(-1) == 1 and math.gcd(tensor.data_ptr(), *_strides(tensor)) % 16 == 0
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+@lru_cache(maxsize=256)
+def _mapper(
+    shape: torch.Size, strides: tuple[int, ...], itemsize: int, span: int
+) -> Callable[[int | None], bytes]:
+    """What describes caches of this form to the copy engine, given an address."""
+    (blocks, block_size, heads, dim), (block, token, head) = shape, strides
+    sizes, box = (dim, block_size, heads, min(blocks, 2**31)), (128 // itemsize, span, 1, 1)
+
+    @lru_cache(maxsize=1024)
+    def describe(address: int) -> bytes:
+        return cuda.tensor_map(address, itemsize, sizes, (token, head, block), box)
+
+    return describe
+
+
+def constants(variant: Variant) -> dict[str, int]:
+    (geometry, rules, shape), dtype, stored, (first, second), capped, sinks = variant
+    latent = geometry.latent
+    chunks = [-(-width // _CHUNK) for width in (MAX_LATENT_DIM if latent else first, second)]
+    query_chunks = sum(chunks) if latent else 2 * chunks[0]
+    others = query_chunks * _CHUNK_BYTES + (10240 if latent else 0) + 512  # a relay, and barriers
+    stage_bytes = sum(chunks) * _CHUNK_BYTES
+    most_stages = _BYTES_IN_FLIGHT // (stage_bytes * stored.itemsize // 2)
+    stages = min((_SHARED_BYTES - others) // stage_bytes, max(most_stages, 2), 8)
+    v_dim = first if latent else second
+    return {
+        "Q_HEADS": geometry.q_heads,
+        "GROUP": geometry.group,
+        "BLOCK_SIZE": geometry.block_size,
+        "K_DIM": first,
+        "V_DIM": v_dim,
+        "PE_DIM": second if latent else 0,
+        "LATENT": latent,
+        "BFLOAT16": dtype == torch.bfloat16,
+        "FP8": stored != dtype,
+        "CAPPED": capped,
+        "SINK_BITS": 0 if sinks is None else 8 * sinks.itemsize,
+        "SINKS_ARE_FLOAT16": sinks == torch.float16,
+        "WINDOWED": rules.window < NO_WINDOW,
+        "DETERMINISTIC": rules.deterministic,
+        "LANES": shape.lanes,
+        "LANES_PER_QUERY": shape.lanes_per_query(geometry),
+        "PROGRAMS_PER_GROUP": shape.programs_per_group(geometry),
+        "PROGRAMS_PER_ITEM": shape.programs_per_item(geometry),
+        "STEP_TOKENS": shape.step_tokens,
+        "SPAN_TOKENS": tables.span_tokens(shape.step_tokens, geometry.block_size),
+        "STEP_WIDTH": variant.recipe.step_width,
+        "SLOT_WIDTH": tables.slot_width(geometry.q_heads, v_dim),
+        "FIRST_CHUNKS": chunks[0],
+        "SECOND_CHUNKS": chunks[1],
+        "STAGES": stages,
+        "SHARED_BYTES": others + stages * stage_bytes,
+        "ARGUMENT_BYTES": _ARGUMENTS.size,
+        "MERGE_THREADS": _MERGE_THREADS,
+    }
+
+
+@cache
+def build(variant: Variant) -> cuda.Binary:
+    formats = {name: n for name, n in (vars(tables) | vars(segments)).items() if name.isupper()}
+    lines = [f"constexpr int {name} = {n:d};" for name, n in (constants(variant) | formats).items()]
+    lines.append(f'#define ELEMENT "{"bf16" if variant.dtype == torch.bfloat16 else "f16"}"')
+    lines.append(f'#define FP8_FORMAT "{FP8_NAMES.get(variant.stored, "e4m3")}"')
+    return cuda.compile_source(_SOURCE, {"constants.cuh": "\n".join(lines)}, "sm_90a")
+
+
+@cache
+def _load(variant: Variant, device: int) -> Kernels:
+    """The device must be the current one."""
+    binary, shared_bytes = build(variant), constants(variant)["SHARED_BYTES"]
+    module = cuda.load(binary)
+    return Kernels(
+        cuda.Kernel(module, "attend_chains", _THREADS, shared_bytes),
+        cuda.Kernel(module, "merge_short", _MERGE_THREADS),
+        cuda.Kernel(module, "merge_long", _MERGE_THREADS),
+    )

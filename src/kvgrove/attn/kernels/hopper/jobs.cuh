@@ -1,0 +1,122 @@
+// A program's work, as every one of its warps reads it from the plan. `tables.py` has the format.
+
+struct Step {
+  u32 mask;
+  int position;
+
+  int first() const { return mask & 255; }
+  int last() const { return mask >> 8 & 255; }
+  int tokens() const { return mask >> 16 & 255; }
+  int skip() const { return WINDOWED ? mask >> 24 : 0; }
+
+  // Spans are loaded whole. Does one of them hold tokens that are not the step's?
+  bool is_ragged() const { return (tokens() | skip()) % SPAN_TOKENS != 0; }
+};
+
+inline int kv_head() { return blockIdx.x % PROGRAMS_PER_ITEM / PROGRAMS_PER_GROUP; }
+
+// A row of the program's matrix: one head of one query of the band.
+struct Lane {
+  int query, head;
+  bool used;
+};
+
+// The queries start:stop of an item, over its steps.
+struct Job {
+  const int *band, *first_step;
+  int steps, step_stride, start, stop;
+  int number;  // of the item in its chain
+  bool alone;
+  bool is_final;
+  int first_slot;  // if not, that which the band's first query would have
+
+  int turns() const { return (steps + TURN_STEPS - 1) / TURN_STEPS; }
+
+  const int* words(int step) const { return first_step + step * step_stride; }
+
+  // Past the end, steps have no tokens and no queries.
+  Step step(int index) const {
+    if (index >= steps) return {};
+    return {u32(__ldg(words(index) + STEP_MASK)), __ldg(words(index) + STEP_POSITION)};
+  }
+
+  Lane lane(int index) const {
+    int member = blockIdx.x % PROGRAMS_PER_GROUP * LANES_PER_QUERY + index % LANES_PER_QUERY;
+    int query = index / LANES_PER_QUERY;
+    return {query, kv_head() * GROUP + member, start <= query && query < stop && member < GROUP};
+  }
+
+  int field(int query, int name) const { return __ldg(band + query * QUERY_WIDTH + name); }
+};
+
+// The steps whose tokens fill one chunk.
+struct Turn {
+  Step steps[TURN_STEPS];
+
+  Turn(const Job& job, int index) {
+#pragma unroll
+    for (int part = 0; part < TURN_STEPS; ++part) steps[part] = job.step(index * TURN_STEPS + part);
+  }
+
+  // The one that another thread of the warp holds.
+  Turn of_thread(int thread) const {
+    Turn theirs = *this;
+#pragma unroll
+    for (Step& step : theirs.steps)
+      step = {__shfl_sync(ALL_THREADS, step.mask, thread), __shfl_sync(ALL_THREADS, step.position, thread)};
+    return theirs;
+  }
+
+  // Whether any of the queries start:stop sees it.
+  bool concerns(int start, int stop) const {
+    bool any = false;
+#pragma unroll
+    for (Step step : steps) any |= max(step.first(), start) < min(step.last(), stop);
+    return any;
+  }
+
+  bool is_ragged() const {
+    bool any = false;
+#pragma unroll
+    for (Step step : steps) any |= step.is_ragged();
+    return any;
+  }
+
+  // See `segments.py`.
+  bool starts_segment() const {
+    int position = steps[0].position, lowest_bit = position & -position;
+    return lowest_bit >= SEGMENT_TOKENS && lowest_bit > position >> SEGMENT_BITS;
+  }
+};
+
+// Calls `work` for each item of the program's chain. It says whether any result has been unfit.
+//
+// Queries share a matrix product, and 0 x NaN is NaN. So if so, the chain is run again, each query
+// alone with its own keys. A healthy one gets the bits that it would have had.
+template <class Work>
+__forceinline__ void for_each_job(const Arguments& a, Work work) {
+  bool unfit = false;
+#pragma unroll 1
+  for (bool alone = false;; alone = true) {
+    int index = blockIdx.x / PROGRAMS_PER_ITEM;
+    for (int number = 0; index >= 0; ++number) {
+      const int* item = a.plan + HEADER_WIDTH + index * ITEM_WIDTH;
+      Job job = {a.plan + a.queries_at + __ldg(item + ITEM_QUERY) * QUERY_WIDTH,
+                 a.plan + a.steps_at + __ldg(item + ITEM_FIRST_STEP) * STEP_WIDTH,
+                 __ldg(item + ITEM_STEPS),
+                 __ldg(item + ITEM_DIRECTION) * STEP_WIDTH,
+                 __ldg(item + ITEM_START),
+                 0,
+                 number,
+                 alone,
+                 __ldg(item + ITEM_SLOT) < 0,
+                 __ldg(item + ITEM_SLOT) - __ldg(item + ITEM_START)};
+      for (int stop = __ldg(item + ITEM_STOP); job.start < stop; job.start = job.stop) {
+        job.stop = alone ? job.start + 1 : stop;
+        unfit = work(job);
+      }
+      index = __ldg(item + ITEM_NEXT);
+    }
+    if (alone || !meet_and_ask(EVERYONE, THREADS, unfit)) return;
+  }
+}

@@ -1,0 +1,132 @@
+"""Compiles CUDA C++ with NVRTC and launches it. PyTorch's CUDA builds bring all that this needs."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver, nvrtc
+
+_MAP_TYPES = {
+    1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    2: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+}
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    report: str  # the assembler's: registers, spills and warnings
+
+
+def compiler_is_known() -> bool:
+    """Whether NVRTC can be loaded, and is of a version that the sources are known to suit."""
+    try:
+        status, *version = nvrtc.nvrtcVersion()
+    except (OSError, RuntimeError):
+        return False
+    return not status and [12, 6] <= version < [14, 0]
+
+
+def compile_source(main: Path, generated: Mapping[str, str], architecture: str) -> Binary:
+    """Compile `main`, which may include the headers beside it and those that are `generated`."""
+    headers = {path.name: path.read_text() for path in main.parent.glob("*.cuh")} | dict(generated)
+    texts, names = ([each.encode() for each in part] for part in (headers.values(), headers))
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(main.read_bytes(), main.name.encode(), len(names), texts, names)
+    )
+    try:
+        options = [f"-arch={architecture}", "-std=c++17", "-default-device", "-fmad=false"]
+        options += ["-Xptxas=-v"]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        report = log.decode(errors="replace").rstrip("\0")
+        if status:
+            raise RuntimeError(f"NVRTC could not compile {main.name}:\n{report}")
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return Binary(bytes(cubin), report)
+
+
+def load(binary: Binary) -> Any:
+    """A module on the current device, which stays there for good."""
+    _enter_context()
+    return _checked(driver.cuModuleLoadData(binary.cubin))
+
+
+class Kernel:
+    """It takes one struct, and may start before the kernel before it has ended."""
+
+    def __init__(self, module: Any, name: str, threads: int, shared_bytes: int = 0) -> None:
+        self._threads, self._shared_bytes = threads, shared_bytes
+        self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+        most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(self._function, most_shared, shared_bytes))
+        self._configs: dict[tuple[int, int], Any] = {}
+
+    def launch(self, programs: int, stream: int, arguments: bytes) -> None:
+        """Queue it on `stream`, unless there are no programs. Its device must be current."""
+        if not programs:
+            return
+        config = self._configs.get((programs, stream)) or self._configure(programs, stream)
+        pointer = ctypes.c_char_p(arguments)
+        call = (config, self._function, ctypes.addressof(pointer), 0)
+        if driver.cuLaunchKernelEx(*call)[0]:
+            _enter_context()
+            _checked(driver.cuLaunchKernelEx(*call))
+
+    def _configure(self, programs: int, stream: int) -> Any:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = programs, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes, config.hStream = self._shared_bytes, stream
+        config.attrs, config.numAttrs = [early], 1
+        if len(self._configs) >= 1024:
+            self._configs.clear()
+        self._configs[programs, stream] = config
+        return config
+
+
+def tensor_map(
+    address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
+) -> bytes:
+    """Describes a tensor to the copy engine, innermost axis first. That one is dense, and the
+    `strides` of the others are in bytes. Rows of a box are permuted over 128 bytes."""
+    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
+    _enter_context()
+    described = _checked(
+        driver.cuTensorMapEncodeTiled(
+            _MAP_TYPES[itemsize],
+            len(shape),
+            address,
+            [*map(wide, shape)],
+            [*map(wide, strides)],
+            [*map(narrow, box)],
+            [narrow(1)] * len(shape),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(described.getPtr(), 128)
+
+
+def _enter_context() -> None:
+    """A thread that has yet to launch anything has no context."""
+    if not int(_checked(driver.cuCtxGetCurrent())):
+        handle = _checked(driver.cuDeviceGet(torch.cuda.current_device()))
+        _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(handle))))
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise RuntimeError(f"CUDA failed with {status!r}")
+    return values[0] if values else None

@@ -1,0 +1,179 @@
+"""Hopper's CUDA kernel. Without such a GPU it is compiled, and Triton's kernel runs its plans."""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvgrove.attn import planner, shapes
+from kvgrove.attn.plans import Recipe
+from tests.attn.problems import any_division
+from tests.attn.scenes import Model, make_scene, ragged_batches, samples
+
+if sys.platform != "linux":
+    pytest.skip("needs NVRTC", allow_module_level=True)
+
+from kvgrove.attn import hopper, launch
+from kvgrove.runtime import cuda
+
+BF16, E4M3, E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
+SMALL_HOPPER = shapes.Gpu(6, 228 * 1024, 90, hopper=True)  # whose programs get many items
+USUAL = {
+    "llama": Model((32, 8), 128, dtype=BF16),
+    "mla": Model((128, 1), 576, 64, rope=64),
+    "fp8": Model((8, 2), 128, 32, fp8=E4M3),
+}
+MODELS = USUAL | {
+    "one-head-a-group": Model((2, 2), 80, block_size=8, causal=False),
+    "seven-a-group": Model((7, 1), 64, block_size=24, window=150, sinks=True),
+    "more-heads-than-lanes": Model((130, 1), 32, block_size=128),
+    "gemma": Model((4, 2), 256, dtype=BF16, window=70, softcap=2.0),
+    "narrow-values": Model((3, 1), 192, dtype=BF16, v_dim=128, fp8=E5M2),
+    "wide-values": Model(dim=40, v_dim=200),
+    "mla-odd": Model((20, 1), 320, dtype=BF16, rope=32, fp8=E4M3, window=200, sinks=True),
+    "deterministic": Model(fp8=E4M3, softcap=30.0, sinks=True, window=900, deterministic=True),
+}
+every_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+
+
+@pytest.fixture
+def device(kernels, monkeypatch):
+    """Plans are made for Hopper's kernel, whether or not it can run."""
+    monkeypatch.setattr(planner, "describe_gpu", lambda _: SMALL_HOPPER)
+    if kernels.type == "cuda" and not shapes.describe_gpu(kernels).hopper:
+        monkeypatch.setattr(hopper, "suits", lambda *_: False)
+    return kernels
+
+
+@pytest.fixture
+def gpu(device, monkeypatch):
+    """Only Hopper's kernel may run."""
+    if not shapes.describe_gpu(device).hopper:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.delattr(launch, "attend")
+    return device
+
+
+def variant_for(model):
+    geometry = shapes.Geometry(*model.heads, model.dim, model.block_size)
+    rules = shapes.Rules(model.window or shapes.NO_WINDOW, model.causal, model.deterministic)
+    recipe = Recipe(geometry, rules, *shapes.tile_shapes(geometry, rules, SMALL_HOPPER))
+    widths = (model.dim - (model.rope or 0), model.rope or model.v_dim or model.dim)
+    sinks = model.dtype if model.sinks else None
+    stored = model.fp8 or model.dtype
+    return hopper.Variant(recipe, model.dtype, stored, widths, bool(model.softcap), sinks)
+
+
+@every_model
+def test_it_compiles_and_fits_with_its_products_asynchronous(model):
+    variant = variant_for(model)
+    report = hopper.build(variant).report
+    assert "Used 168 registers" in report  # which its groups of warps then trade
+    assert not re.search("warning|Performance Loss", report), report
+    assert hopper.constants(variant)["STAGES"] >= 2
+    if model in USUAL.values():
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+
+
+def test_a_fault_in_the_source_is_reported(tmp_path):
+    (tmp_path / "bad.cu").write_text("int x = missing;")
+    with pytest.raises(RuntimeError, match=r'(?s)compile bad\.cu.*"missing" is undefined'):
+        cuda.compile_source(tmp_path / "bad.cu", {}, "sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("version", "known"), [((12, 4), False), ((12, 6), True), ((13, 1), True), ((14, 0), False)]
+)
+def test_it_gives_way_under_other_compilers(monkeypatch, version, known):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.delenv("KVGROVE_HOPPER", raising=False)
+    monkeypatch.setattr(cuda.nvrtc, "nvrtcVersion", lambda: (0, *version))
+    assert shapes._can_compile_cuda() == known
+    monkeypatch.setenv("KVGROVE_HOPPER", "0")
+    assert not shapes._can_compile_cuda()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Model((7, 1), 32, window=50, sinks=True, dtype=torch.float32),
+        Model((2, 2), 32, 8, v_dim=20, deterministic=True),
+        Model((20, 1), 320, rope=0),
+    ],
+)
+@settings(max_examples=3)
+@given(data=st.data(), seed=st.integers(0, 99), on_device=st.booleans())
+def test_layers_that_it_cannot_take_follow_its_plans_in_slices(
+    device, model, data, seed, on_device
+):
+    scene = make_scene(*data.draw(ragged_batches(model, 30, max_rows=4)), device, model)
+    with any_division(seed):
+        plan = scene.plan(on_device)
+    assert plan._recipe.shape.hopper
+    scene.check(plan)
+
+
+def test_a_band_of_128_rows_is_planned_alike_on_the_host_and_the_device(device):
+    scene = make_scene(*samples(64, [1] * 130), 1, device, heads=(1, 1), dim=32)
+    assert scene.plan(on_device=True).stats.loaded == 2 * 64 + 130
+    scene.check(scene.plan(on_device=True))
+
+
+@pytest.mark.gpu
+@every_model
+@settings(max_examples=25)
+@given(data=st.data(), seed=st.integers(0, 99), way=st.sampled_from(["host", "fixed", "device"]))
+def test_random_batches(gpu, model, data, seed, way):
+    growth = data.draw(st.sampled_from([60, 400, 3000]))
+    batch = data.draw(ragged_batches(model, 150, max_rows=20, max_growth=growth))
+    scene = make_scene(*batch, gpu, model)
+    with any_division(seed):
+        indices = scene.indices(on_device=way == "device")
+        plan = scene.plan() if way == "host" else scene.planner().plan(*indices)
+    scene.check(plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "mla", "seven-a-group", "gemma", "deterministic"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_poisoned_row_changes_no_bit_of_the_others_even_in_place(gpu, name, poison):
+    model = replace(MODELS[name], fp8=None)
+    rows, lengths = samples(768, [1 + 7 * row % 90 for row in range(150)], model.block_size)
+    scene = make_scene(rows, lengths, 1, gpu, model)
+    plan = scene.plan()
+    expected, expected_lse = scene.check(plan)
+
+    healthy = torch.ones(len(rows), dtype=torch.bool)
+    for row in (3, 80, 149):
+        column, token = divmod(lengths[row] - 1, model.block_size)
+        scene.v[rows[row][column], token, :, -1] = poison
+        healthy[row] = False
+    out, lse = scene.run(plan, out=scene.q[..., : expected.shape[2]])
+    assert torch.equal(out[healthy], expected[healthy])
+    assert torch.equal(lse[healthy], expected_lse[healthy])
+    assert not out[~healthy].isfinite().all(2).any()
+
+
+@pytest.mark.gpu
+def test_how_queries_and_outputs_are_laid_out_changes_no_bit(gpu):
+    scene = make_scene(*samples(512, [5, 70, 200]), 2, gpu, MODELS["llama"])
+    expected, _ = scene.check()
+    odd, out = scene.q.new_empty(2, 6, 32, 129)[..., 1:]
+    scene.q = odd.copy_(scene.q)
+    for _ in range(2):
+        assert scene.run(out=out.zero_())[0] is out
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.gpu
+def test_a_new_thread_can_repeat_a_call(gpu):
+    scene = make_scene(*samples(512, [5, 70]), 1, gpu, MODELS["llama"])
+    plan = scene.plan()
+    expected, _ = scene.check(plan)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(scene.run, plan).result()[0], expected)
