@@ -19,6 +19,7 @@
 #include "softmax.cuh"
 #include "sight.cuh"
 #include "results.cuh"
+#include "relay.cuh"
 #include "consumers.cuh"
 #include "merge.cuh"
 

@@ -1,12 +1,11 @@
 // The groups of warps that do the arithmetic.
 //
 // Each has 64 lanes of its own, and skips the turns that none of their queries sees. MLA's sums are
-// too wide for one group. There both have the same lanes and half of the columns, and the first
-// relays its weights to the second.
+// too wide for that. There both have the same lanes and half of the columns, and only one SCORES.
 
 // With queries in registers, the scores' product reads half as much shared memory.
 constexpr bool HOLDS_QUERIES = !DETERMINISTIC && KEY_CHUNKS + 2 * SUM_CHUNKS <= 6;
-// Weighing one turn while the last is summed keeps two stages busy.
+// Overlapping two turns holds two stages, so a third must be filling.
 constexpr bool OVERLAPS = STAGES >= 3 && !LATENT;
 // Left to themselves, both groups would multiply at once, and then both weigh.
 constexpr bool ALTERNATES = !LATENT;
@@ -52,7 +51,7 @@ struct Consumer {
     buffer.advance();
     if constexpr (DETERMINISTIC) fold({true, true}), state = folded;
     else state.total[0] = row_sum(state.total[0]), state.total[1] = row_sum(state.total[1]);
-    if constexpr (LATENT) relay_totals();
+    if constexpr (LATENT) relay_totals<SCORES>(state);
   }
 
   // Each thread of a warp holds one of `turns`, so that one vote classes them all.
@@ -75,9 +74,10 @@ struct Consumer {
         weigh(sight);
         weights.round(scores);
       }
-      if constexpr (LATENT) relay_weights();
+      if constexpr (LATENT) relay_weights<SCORES>(weights, state);
       if (state.has_decayed()) state.apply_decay();
 
+      // Through a run of turns, the last one's sums are made while this one is weighed.
       while (overlapped >> i & 2) {
         Stage last = stage;
         ++i, stage.advance();
@@ -111,7 +111,8 @@ struct Consumer {
   }
 
   void load_queries() {
-    int row = threadIdx.x % GROUP_THREADS / 32 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;
+    int row = threadIdx.x % GROUP_THREADS / 32 * 16 + threadIdx.x % 16,
+        half = threadIdx.x % 32 / 16;
 #pragma unroll
     for (int k = 0; k < 4 * KEY_CHUNKS; ++k)
       queries[k] = load_operand(shared::queries(first_lane(group)) + piece_at(row, 2 * k + half));
@@ -176,7 +177,8 @@ struct Consumer {
 #pragma unroll
     for (int part = 1; part < TURN_STEPS; ++part)
       if (token >= STEP_TOKENS) step = turn.steps[part], token -= STEP_TOKENS;
-    int2 kept = job.alone ? View::of(job, job.start).tokens(step) : int2{step.skip(), step.tokens()};
+    int2 kept =
+        job.alone ? View::of(job, job.start).tokens(step) : int2{step.skip(), step.tokens()};
     u32 half_row = stage.chunk(FIRST_VALUES) + me * ROW_BYTES / 2;
 #pragma unroll
     for (int i = 0; i < 4 * SUM_CHUNKS; ++i)
@@ -185,29 +187,6 @@ struct Consumer {
     publish_shared();
     if constexpr (LATENT) meet(BOTH_GROUPS, CONSUMER_THREADS);
     else meet(OWN_GROUP + group, GROUP_THREADS);
-  }
-
-  // From each thread of the first group to its like in the second, once that has read the last.
-  template <class... Words>
-  static void relay(Words&... words) {
-    u32 at = shared::at(shared::RELAY_AT) + threadIdx.x % GROUP_THREADS * 16;
-    meet(BOTH_GROUPS, CONSUMER_THREADS);
-    if constexpr (SCORES) ((store_piece(at, words), at += 16 * GROUP_THREADS), ...);
-    meet(BOTH_GROUPS, CONSUMER_THREADS);
-    if constexpr (!SCORES) ((words = load_piece(at), at += 16 * GROUP_THREADS), ...);
-  }
-
-  void relay_weights() {
-    uint4 decay = {__float_as_uint(state.decay[0]), __float_as_uint(state.decay[1])};
-    relay(weights.parts[0], weights.parts[1], weights.parts[2], weights.parts[3], decay);
-    state.decay[0] = __uint_as_float(decay.x), state.decay[1] = __uint_as_float(decay.y);
-  }
-
-  void relay_totals() {
-    uint4 v = {__float_as_uint(state.peak[0]), __float_as_uint(state.peak[1]), __float_as_uint(state.total[0]), __float_as_uint(state.total[1])};
-    relay(v);
-    state.peak[0] = __uint_as_float(v.x), state.peak[1] = __uint_as_float(v.y);
-    state.total[0] = __uint_as_float(v.z), state.total[1] = __uint_as_float(v.w);
   }
 
   bool is_unfit() {

@@ -52,7 +52,8 @@ inline void widen_cache(u32 chunks) {
       u32 from = chunks + landing_chunk(chunk, CHUNKS) * CHUNK_BYTES + piece % 2 * 8;
       uint2 stored[AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) stored[i] = load_half_piece(from + place(first + i, piece / 2));
+      for (int i = 0; i < AT_ONCE; ++i)
+        stored[i] = load_half_piece(from + place(first + i, piece / 2));
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i)

@@ -30,6 +30,16 @@ struct Job {
   bool is_final;
   int first_slot;  // if not, that which the band's first query would have
 
+  Job(const Arguments& a, const int* item, int number, bool alone) : number(number), alone(alone) {
+    band = a.plan + a.queries_at + __ldg(item + ITEM_QUERY) * QUERY_WIDTH;
+    first_step = a.plan + a.steps_at + __ldg(item + ITEM_FIRST_STEP) * STEP_WIDTH;
+    steps = __ldg(item + ITEM_STEPS);
+    step_stride = __ldg(item + ITEM_DIRECTION) * STEP_WIDTH;
+    start = stop = __ldg(item + ITEM_START);
+    is_final = __ldg(item + ITEM_SLOT) < 0;
+    first_slot = __ldg(item + ITEM_SLOT) - start;
+  }
+
   int turns() const { return (steps + TURN_STEPS - 1) / TURN_STEPS; }
 
   const int* words(int step) const { return first_step + step * step_stride; }
@@ -63,7 +73,8 @@ struct Turn {
     Turn theirs = *this;
 #pragma unroll
     for (Step& step : theirs.steps)
-      step = {__shfl_sync(ALL_THREADS, step.mask, thread), __shfl_sync(ALL_THREADS, step.position, thread)};
+      step = {__shfl_sync(ALL_THREADS, step.mask, thread),
+              __shfl_sync(ALL_THREADS, step.position, thread)};
     return theirs;
   }
 
@@ -89,7 +100,7 @@ struct Turn {
   }
 };
 
-// Calls `work` for each item of the program's chain. It says whether any result has been unfit.
+// Calls `work` for each item of the program's chain. It returns whether a result is not finite.
 //
 // Queries share a matrix product, and 0 x NaN is NaN. So if so, the chain is run again, each query
 // alone with its own keys. A healthy one gets the bits that it would have had.
@@ -101,16 +112,7 @@ __forceinline__ void for_each_job(const Arguments& a, Work work) {
     int index = blockIdx.x / PROGRAMS_PER_ITEM;
     for (int number = 0; index >= 0; ++number) {
       const int* item = a.plan + HEADER_WIDTH + index * ITEM_WIDTH;
-      Job job = {a.plan + a.queries_at + __ldg(item + ITEM_QUERY) * QUERY_WIDTH,
-                 a.plan + a.steps_at + __ldg(item + ITEM_FIRST_STEP) * STEP_WIDTH,
-                 __ldg(item + ITEM_STEPS),
-                 __ldg(item + ITEM_DIRECTION) * STEP_WIDTH,
-                 __ldg(item + ITEM_START),
-                 0,
-                 number,
-                 alone,
-                 __ldg(item + ITEM_SLOT) < 0,
-                 __ldg(item + ITEM_SLOT) - __ldg(item + ITEM_START)};
+      Job job(a, item, number, alone);
       for (int stop = __ldg(item + ITEM_STOP); job.start < stop; job.start = job.stop) {
         job.stop = alone ? job.start + 1 : stop;
         unfit = work(job);

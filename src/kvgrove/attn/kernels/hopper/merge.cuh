@@ -30,7 +30,8 @@ struct Merger {
 
     float top = fmaxf(peak, its_peak);  // up to and with this thread's slot
 #pragma unroll
-    for (int far = 1; far < COUNT; far *= 2) top = fmaxf(top, __shfl_up_sync(ALL_THREADS, top, far));
+    for (int far = 1; far < COUNT; far *= 2)
+      top = fmaxf(top, __shfl_up_sync(ALL_THREADS, top, far));
     float before = __shfl_up_sync(ALL_THREADS, top, 1);
     float its_decay = exp2_fast((threadIdx.x % 32 ? before : peak) - top);
     float its_weight = exp2_fast(its_peak - top);
@@ -41,7 +42,8 @@ struct Merger {
       float weight = __shfl_sync(ALL_THREADS, its_weight, i);
       auto add = [&](float& sum, float term) { sum = fmaf(term, weight, sum * decay); };
       add(total, __shfl_sync(ALL_THREADS, its_total, i));
-      add(sums.x, more[i].x), add(sums.y, more[i].y), add(sums.z, more[i].z), add(sums.w, more[i].w);
+      add(sums.x, more[i].x), add(sums.y, more[i].y), add(sums.z, more[i].z),
+          add(sums.w, more[i].w);
     }
   }
 
@@ -66,7 +68,9 @@ inline void merge(const Arguments& a) {
     const int* sources = a.plan + a.sources_at + __ldg(entry + MERGE_FIRST);
     if (token < 0) break;
     Merger merger(warp);
-    auto source = [&](int index) { return me < AT_ONCE && index < count ? __ldg(sources + index) : -1; };
+    auto source = [&](int index) {
+      return me < AT_ONCE && index < count ? __ldg(sources + index) : -1;
+    };
     int slot = source(me);
     await_inputs();
     for (int done = 0; done < count; done += AT_ONCE) {

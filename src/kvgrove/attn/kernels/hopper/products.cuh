@@ -43,6 +43,7 @@ struct Operand {
   }
 };
 
+// clang-format off
 #define EIGHT(v, i) \
   "+f"(v[i]), "+f"(v[i + 1]), "+f"(v[i + 2]), "+f"(v[i + 3]), \
   "+f"(v[i + 4]), "+f"(v[i + 5]), "+f"(v[i + 6]), "+f"(v[i + 7])
@@ -51,6 +52,7 @@ struct Operand {
   "wgmma.mma_async.sync.aligned.m64n64k16.f32." ELEMENT "." ELEMENT " {" \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+// clang-format on
 
 // sums = a @ b.T, added to what they were if `add`.
 inline void multiply(Sums& sums, u64 a, u64 b, bool add) {

@@ -15,12 +15,12 @@ struct Scale {  // of an FP8 cache
   float of(int head) const { return FP8 && stride >= 0 ? numbers[head * stride] : number; }
 };
 
-struct Arguments {  // `hopper.py` packs these
+struct Arguments {      // `hopper.py` packs these
   TensorMap caches[2];  // K and V, or MLA's latent and rotary parts
   Vectors q, q_pe, out;
   Scale k_scale, v_scale;
-  float* lse;  // [tokens, q_heads], or null
-  float* partial;  // [slots, SLOT_WIDTH]
+  float* lse;         // [tokens, q_heads], or null
+  float* partial;     // [slots, SLOT_WIDTH]
   const void* sinks;  // [q_heads]
   const int* plan;
   int queries_at, merges_at, sources_at, steps_at, merges, tokens;

@@ -31,7 +31,8 @@ inline void take_registers() {
 // True in one thread of the warp.
 inline bool elected() {
   u32 chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(chosen));
   return chosen;
 }
 
@@ -136,15 +137,17 @@ inline void start_copy(u32 to, const TensorMap& map, Box box, u64 policy, Barrie
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
-      "l"(&map), "r"(done.at), "r"(box.column), "r"(box.token), "r"(box.head),
-      "r"(box.block), "l"(policy)
+      "l"(&map), "r"(done.at), "r"(box.column), "r"(box.token), "r"(box.head), "r"(box.block),
+      "l"(policy)
       : "memory");
 }
 
 // Into L2, which every write goes through. So this is safe before `await_inputs`.
 inline void prefetch(const TensorMap& map, Box box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
-               "r"(box.column), "r"(box.token), "r"(box.head), "r"(box.block), "l"(EVICT_FIRST));
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(box.column), "r"(box.token), "r"(box.head), "r"(box.block), "l"(EVICT_FIRST));
 }
 
 inline void prefetch(const short* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }

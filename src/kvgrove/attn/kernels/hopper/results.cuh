@@ -7,11 +7,12 @@ inline float load_sink(const Arguments& a, int head) {
 }
 
 // Returns what the sums are to be multiplied by. With no keys, the LSE is -inf or the sink.
-inline float conclude(
-    const Arguments& a, int token, int head, float peak, float total, bool writes_lse) {
+inline float conclude(const Arguments& a, int token, int head, float peak, float total,
+                      bool writes_lse) {
   float gain = FP8 ? a.v_scale.of(head / GROUP) : 1;
   if constexpr (SINK_BITS > 0) {
-    float sink = load_sink(a, head) * LOG2_E, top = fmaxf(peak, sink), decay = exp2_fast(peak - top);
+    float sink = load_sink(a, head) * LOG2_E, top = fmaxf(peak, sink),
+          decay = exp2_fast(peak - top);
     peak = top, total = fmaf(total, decay, exp2_fast(sink - top)), gain *= decay;
   }
   if (a.lse && writes_lse)
@@ -55,7 +56,8 @@ inline uint4 transpose(uint4 v) {
 
 // The row's total must be that of all its columns.
 template <int FIRST_COLUMN>
-__forceinline__ void store_row(const Arguments& a, const Job& job, Target target, Softmax& state, int row) {
+__forceinline__ void store_row(const Arguments& a, const Job& job, Target target, Softmax& state,
+                               int row) {
   auto [place, head] = target;
   bool leads = FIRST_COLUMN == 0 && threadIdx.x % 4 == 0;
   auto sum = [&](int index) { return state.sums[index / 16].at(row, index % 16); };

@@ -41,7 +41,8 @@ struct Sight {
     for (int i = 0; i < 32; ++i) {
       int row = i / 16, index = i % 16, column = Sums::column(index), mine = Sums::first_column();
       int2 seen = tokens[row][column / STEP_TOKENS];
-      if (column % STEP_TOKENS >= seen.y - mine || (WINDOWED && column % STEP_TOKENS < seen.x - mine))
+      if (column % STEP_TOKENS >= seen.y - mine ||
+          (WINDOWED && column % STEP_TOKENS < seen.x - mine))
         scores.at(row, index) = -INFINITE;
     }
   }

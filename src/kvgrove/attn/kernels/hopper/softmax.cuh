@@ -19,7 +19,8 @@ inline float row_sum(float x) {
 // Good to a few float32 roundings, which the GPU's own instruction is not.
 __forceinline__ float tanh_exact(float x) {
   float square = x * x;
-  float series = fmaf(fmaf(fmaf(square, 62.f / 2835, -17.f / 315), square, 2.f / 15), square, -1.f / 3);
+  float series = fmaf(square, 62.f / 2835, -17.f / 315);
+  series = fmaf(fmaf(series, square, 2.f / 15), square, -1.f / 3);
   float far = fmaf(__fdividef(1.f, exp2_fast(x * (2 * LOG2_E)) + 1), -2.f, 1.f);
   return square < 0.0625f ? fmaf(series, square * x, x) : far;
 }
@@ -27,7 +28,7 @@ __forceinline__ float tanh_exact(float x) {
 struct Softmax {
   float peak[2] = {LOWEST, LOWEST};
   float total[2] = {};  // of this thread's columns
-  float decay[2];  // that the sums have yet to be multiplied by
+  float decay[2];       // that the sums have yet to be multiplied by
   Sums sums[SUM_CHUNKS] = {};
 
   // Turns scores into weights. A row that does not see them gets zeros, and keeps every bit.
@@ -46,7 +47,10 @@ struct Softmax {
     for (int row = 0; row < 2; ++row) {
       float bias = sees[row] ? -peak[row] : -INFINITE, sum = total[row] * decay[row];
 #pragma unroll
-      for (int i = 0; i < 16; ++i) sum += scores.at(row, i) = exp2_fast(fmaf(scores.at(row, i), scale, bias));
+      for (int i = 0; i < 16; ++i) {
+        scores.at(row, i) = exp2_fast(fmaf(scores.at(row, i), scale, bias));
+        sum += scores.at(row, i);
+      }
       total[row] = sum;
     }
   }
