@@ -12,7 +12,7 @@ run: .venv/ready
 		&& $(BIN)/kvgrove bench attention; }
 
 test: .venv/ready
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test-install: .venv/ready
 	$(BIN)/pytest -q tests/installed.py

@@ -35,10 +35,11 @@ def test_many_rows_each_see_their_tokens_once_and_share_all_they_can(kernels):
     for run in twin.runs(plan, host):
         loaded += run.tokens
         for row in host.queries[run.start : run.stop, tables.QUERY_TOKEN]:
-            seen[row] += run.blocks.tolist()
+            seen[row] += run.blocks.repeat(64)[run.position % 64 :][: run.tokens].tolist()
     for blocks, row, length in zip(seen, batch.table, batch.lengths, strict=True):
-        assert blocks == row[: -(-length // 64)].tolist()
-    assert loaded == plan.stats.loaded == plan.stats.distinct + 25 * 448  # the system prompt
+        assert blocks == row.repeat(64)[:length].tolist()
+    tiles = -(-26 // (plan._recipe.shape.room(plan._recipe.geometry) // 10))  # of whole prompts
+    assert loaded == plan.stats.loaded == plan.stats.distinct + (tiles - 1) * 448  # the system's
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

@@ -119,6 +119,8 @@ def test_large_batches_planned_on_the_device_with_no_sync(name):
 def test_after_warmup_no_batch_compiles(model, monkeypatch):
     from triton import knobs
 
+    from kvgrove.attn import hopper
+
     model = replace(model, heads=(3 * model.heads[1], model.heads[1]))  # which no other test has
     first = make_scene([[0]], [1], 1, "cuda", model)
     caches = (first.k, first.v) if model.rope is None else first.k[:, :, 0].split([512, 64], -1)
@@ -129,12 +131,14 @@ def test_after_warmup_no_batch_compiles(model, monkeypatch):
     assert compiled
 
     compiled.clear()
+    built = hopper.build.cache_info().misses
     for batch in varied_batches(model.block_size):
         scene = make_scene(*batch, "cuda", model)
         for plan in (scene.plan(), scene.plan(on_device=True)):
             scene.run(plan, return_lse=False)
             kg.merge_states(*scene.run(plan), *scene.run(plan))
     assert not compiled
+    assert hopper.build.cache_info().misses == built
 
 
 @every_model

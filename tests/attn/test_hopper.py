@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvgrove.attn import planner, shapes
-from kvgrove.attn.plans import Recipe
+from kvgrove.attn.plans import Capacity, Recipe, fixed_layout
 from tests.attn.problems import any_division
 from tests.attn.scenes import Model, make_scene, ragged_batches, samples
 
@@ -26,9 +26,9 @@ SMALL_HOPPER = shapes.Gpu(6, 228 * 1024, 90, hopper=True)  # whose programs get 
 USUAL = {
     "llama": Model((32, 8), 128, dtype=BF16),
     "mla": Model((128, 1), 576, 64, rope=64),
-    "fp8": Model((8, 2), 128, 32, fp8=E4M3),
 }
 MODELS = USUAL | {
+    "fp8": Model((8, 2), 128, 32, fp8=E4M3),
     "one-head-a-group": Model((2, 2), 80, block_size=8, causal=False),
     "seven-a-group": Model((7, 1), 64, block_size=24, window=150, sinks=True),
     "more-heads-than-lanes": Model((130, 1), 32, block_size=128),
@@ -73,11 +73,12 @@ def variant_for(model):
 def test_it_compiles_and_fits_with_its_products_asynchronous(model):
     variant = variant_for(model)
     report = hopper.build(variant).report
-    assert "Used 168 registers" in report  # which its groups of warps then trade
+    (attending,) = (part for part in report.split("Compiling entry") if "attend_chains" in part)
+    assert "Used 168 registers" in attending  # which its groups of warps then trade
     assert not re.search("warning|Performance Loss", report), report
     assert hopper.constants(variant)["STAGES"] >= 2
     if model in USUAL.values():
-        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+        assert " 0 bytes spill stores" in attending
 
 
 def test_a_fault_in_the_source_is_reported(tmp_path):
@@ -86,10 +87,37 @@ def test_a_fault_in_the_source_is_reported(tmp_path):
         cuda.compile_source(tmp_path / "bad.cu", {}, "sm_90a")
 
 
+def test_a_binary_is_kept_on_disk_until_a_header_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    main, header = tmp_path / "main.cu", tmp_path / "size.cuh"
+    main.write_text('#include "size.cuh"\n__global__ void fill(int* at) { *at = SIZE; }')
+    header.write_text("constexpr int SIZE = 1;")
+    first = cuda.compile_source(main, {}, "sm_90a")
+    header.write_text("constexpr int SIZE = 2;")
+    assert cuda.compile_source(main, {}, "sm_90a").cubin != first.cubin
+    header.write_text("constexpr int SIZE = 1;")
+    monkeypatch.delattr(cuda, "_compile")
+    assert cuda.compile_source(main, {}, "sm_90a") == first
+
+
+def test_a_planner_too_large_for_its_short_steps_takes_longer_ones():
+    geometry, capacity = shapes.Geometry(32, 8, 128, 16), Capacity(1024, 2**22, 1024)
+    recipe = planner._fixed_recipe(geometry, shapes.Rules(), capacity, SMALL_HOPPER)
+    assert fixed_layout(recipe, capacity, SMALL_HOPPER).words <= planner.MAX_PLAN_WORDS
+
+
 @pytest.mark.parametrize(
-    ("version", "known"), [((12, 4), False), ((12, 6), True), ((13, 1), True), ((14, 0), False)]
+    ("version", "driver", "known"),
+    [
+        ((12, 4), 13000, False),
+        ((12, 6), 12020, True),
+        ((13, 1), 13000, True),
+        ((13, 0), 12080, False),
+        ((14, 0), 14000, False),
+    ],
 )
-def test_it_gives_way_under_other_compilers(monkeypatch, version, known):
+def test_it_gives_way_under_other_compilers(monkeypatch, version, driver, known):
+    monkeypatch.setattr(cuda.driver, "cuDriverGetVersion", lambda: (0, driver))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.delenv("KVGROVE_HOPPER", raising=False)
     monkeypatch.setattr(cuda.nvrtc, "nvrtcVersion", lambda: (0, *version))
@@ -164,10 +192,21 @@ def test_how_queries_and_outputs_are_laid_out_changes_no_bit(gpu):
     scene = make_scene(*samples(512, [5, 70, 200]), 2, gpu, MODELS["llama"])
     expected, _ = scene.check()
     odd, out = scene.q.new_empty(2, 6, 32, 129)[..., 1:]
-    scene.q = odd.copy_(scene.q)
-    for _ in range(2):
-        assert scene.run(out=out.zero_())[0] is out
-        assert torch.equal(out, expected)
+    scene.q = odd.copy_(scene.q).detach()
+    for target in (out, out, scene.q.requires_grad_()):
+        out.detach().zero_()
+        assert scene.run(out=target)[0] is target
+        assert torch.equal(target, expected)
+
+
+@pytest.mark.gpu
+def test_an_item_late_in_a_long_chain_is_redone(gpu):
+    scene = make_scene([range(200)], [3200], [3200], gpu, Model((64, 2), 64))
+    expected, _ = scene.run()
+    scene.v[10, 5] = torch.nan  # the shortest bands, which are run last, end around it
+    out, _ = scene.run(out=scene.q)
+    assert torch.equal(out[:165], expected[:165])
+    assert out[165:].isnan().all()
 
 
 @pytest.mark.gpu

@@ -1,11 +1,13 @@
 """Ragged queries, windows, caps, sinks, FP8 and MLA, on cases whose answers are known."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
 import kvgrove as kg
+from kvgrove.attn import planner
 from tests.attn.scenes import Model, make_scene, samples
 
 E4M3 = torch.float8_e4m3fn
@@ -49,17 +51,23 @@ def test_without_causality_queries_may_outnumber_the_keys(device):
     assert (out == 1).all()
 
 
+@pytest.fixture
+def full_bands(monkeypatch):
+    """A GPU may be quicker over a tiny batch in smaller bands, each of which reads the prefix."""
+    monkeypatch.setattr(planner, "draft_plan", partial(planner.draft_plan, candidate=0))
+
+
 @pytest.mark.parametrize(
     "model",
     [Model(), Model(window=600), Model(deterministic=True), Model((16, 1), 576, rope=64)],
     ids=["plain", "window", "deterministic", "mla"],
 )
-def test_sharing_stays_on(device, model):
+def test_sharing_stays_on(device, full_bands, model):
     stats = make_scene(*samples(1024, [3, 20, 9, 30]), [1, 1, 1, 1], device, model).plan().stats
     assert stats.distinct <= stats.loaded < stats.attended / 2
 
 
-def test_several_queries_a_row_share_too(device):
+def test_several_queries_a_row_share_too(device, full_bands):
     stats = make_scene(*samples(1024, [3, 20, 9, 30]), [3, 4, 1, 8], device).plan().stats
     assert stats.loaded == stats.distinct == 1024 + 62
 

@@ -17,6 +17,7 @@ from kvgrove.attn.native import Ints
 from kvgrove.attn.plans import Capacity
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.environment import checking_indices
+from kvgrove.runtime.uploads import upload_array
 
 
 class DeviceBatch(NamedTuple):
@@ -52,7 +53,7 @@ def check_device_batch(
         lengths = check_lengths("seq_lens", seq_lens, rows, MAX_ROW_TOKENS)
         check_table_holds(lengths, columns, block_size)
         longest = least_longest = int(lengths.max(initial=0))
-        seq_lens = _upload(torch.from_numpy(lengths), device)
+        seq_lens = upload_array(lengths.astype(np.int32), device)
 
     tokens = least_tokens = rows
     if _is_on(query_lens, device):
@@ -60,7 +61,7 @@ def check_device_batch(
     elif query_lens is not None:
         counts, _ = check_queries(query_lens, lengths, causal)
         tokens = least_tokens = int(counts.sum())
-        query_lens = _upload(torch.from_numpy(counts), device)
+        query_lens = upload_array(counts.astype(np.int32), device)
 
     return DeviceBatch(
         table,
@@ -74,11 +75,6 @@ def check_device_batch(
 
 def _is_on(values: Indices | None, device: torch.device) -> TypeGuard[Tensor]:
     return isinstance(values, Tensor) and values.is_cuda and values.device == device
-
-
-def _upload(values: Tensor, device: torch.device) -> Tensor:
-    staging = torch.empty_like(values, dtype=torch.int32, pin_memory=device.type == "cuda")
-    return staging.copy_(values).to(device, non_blocking=True)
 
 
 def _check_vector(name: str, values: Tensor, rows: int) -> Tensor:

@@ -55,7 +55,7 @@ def _attend_eagerly(
         index = torch._C._cuda_getDevice()
         stream = torch._C._cuda_getCurrentRawStream(index)
         if index == plan._devices[0].index and stream == plan._stream:
-            return known.run(arguments, plan._buffer, stream, return_lse)
+            return known.run(arguments, plan._buffer.data_ptr(), stream, return_lse)
 
     operands = (check_operands if len(tensors) == 3 else check_mla_operands)(plan, *tensors)
     q, (scale, softcap, sinks, k_scale, v_scale, out) = operands.q, options

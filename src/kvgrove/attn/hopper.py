@@ -20,7 +20,9 @@ from kvgrove.cache.kernels.rows import FP8_NAMES
 from kvgrove.runtime import cuda
 
 _SOURCE = Path(__file__).parent / "kernels" / "hopper" / "attend.cu"
-_ARGUMENTS = struct.Struct("128s128s" + "Qqq" * 3 + "Qif" * 2 + "4Q6i2f24x")  # see `program.cuh`
+# The two parts of `Arguments` in `program.cuh`: addresses, and what a repeated call keeps.
+_ADDRESSES = struct.Struct("128s128s9Q")
+_NUMBERS = struct.Struct("6q2i2f6i2f24x")
 
 _CHUNK = 64  # shared memory holds squares of 16-bit values with this side
 _CHUNK_BYTES = 2 * _CHUNK**2
@@ -67,9 +69,10 @@ def attend(call: Call, plan: Plan) -> Repeat | None:
     q, k, v, q_pe, k_pe, _, _, sinks, k_scale, v_scale, out, lse = call
     if not all(each is None or _is_aligned(each) for each in (q, q_pe, out)):
         # Copies, and not the other kernel, so that how a query is laid out changes no bit.
-        q_pe, result = None if q_pe is None else _dense_copy(q_pe), out.new_empty(out.shape)
-        attend(call._replace(q=_dense_copy(q), q_pe=q_pe, out=result), plan)
-        out.copy_(result)
+        with torch.no_grad():
+            q_pe, result = None if q_pe is None else _dense_copy(q_pe), out.new_empty(out.shape)
+            attend(call._replace(q=_dense_copy(q), q_pe=q_pe, out=result), plan)
+            out.copy_(result)
         return None
 
     floats = plan._layout.slots * tables.slot_width(*out.shape[1:])
@@ -78,11 +81,11 @@ def attend(call: Call, plan: Plan) -> Repeat | None:
         buffer if each is None else each for each in (lse, k_scale.tensor, v_scale.tensor)
     )
     tensors = (q, k, v, q_pe, k_pe, out, lse, partial, sinks, k_scales, v_scales, buffer)
-    addresses = Addresses._make(None if each is None else each.data_ptr() for each in tensors)
+    addresses = tuple(None if each is None else each.data_ptr() for each in tensors)
     with torch.cuda.device(q.device):
         start = _starter(call, plan)
         start(addresses, torch._C._cuda_getCurrentRawStream(q.device.index))
-    return Repeat(start, floats, tuple(out.shape))
+    return Repeat.of(start, q, out, partial)
 
 
 def _starter(call: Call, plan: Plan) -> Callable[[Addresses, int], None]:
@@ -102,19 +105,16 @@ def _starter(call: Call, plan: Plan) -> Callable[[Addresses, int], None]:
 
     span = tables.span_tokens(shape.step_tokens, geometry.block_size)
     first, second = (_mapper(each.shape, _strides(each), each.itemsize, span) for each in caches)
-    q_strides, pe_strides, out_strides = (
-        (0, 0) if each is None else each.stride()[:2] for each in (q, q_pe, out)
-    )
-    k_rest, v_rest = ((each.stride, each.number) for each in (k_scale, v_scale))
-    rest, wants_lse = (*layout[:4], layout.merges, tokens, scale, softcap), lse is not None
+    strides = [n for each in (q, q if q_pe is None else q_pe, out) for n in each.stride()[:2]]
+    scales = (k_scale.stride, v_scale.stride, k_scale.number, v_scale.number)
+    numbers = _NUMBERS.pack(*strides, *scales, *layout[:4], layout.merges, tokens, scale, softcap)
+    wants_lse = lse is not None
 
     def start(at: Addresses, stream: int) -> None:
-        arguments = _ARGUMENTS.pack(
-            *(first(at.k), second(at.v or at.k_pe)),
-            *(at.q, *q_strides, at.q_pe or 0, *pe_strides, at.out, *out_strides),
-            *(at.k_scales, *k_rest, at.v_scales, *v_rest),
-            *(at.lse if wants_lse else 0, at.partial, at.sinks or 0, at.plan, *rest),
-        )
+        q, k, v, q_pe, k_pe, out, lse, partial, sinks, k_scales, v_scales, plan = at
+        maps, lse = (first(k), second(v or k_pe)), lse if wants_lse else 0
+        pointers = (q, q_pe or 0, out, lse, partial, sinks or 0, k_scales, v_scales, plan)
+        arguments = _ADDRESSES.pack(*maps, *pointers) + numbers
         kernels.attend.launch(programs, stream, arguments)
         merge.launch(merge_programs, stream, arguments)
 
@@ -187,7 +187,7 @@ def constants(variant: Variant) -> dict[str, int]:
         "SECOND_CHUNKS": chunks[1],
         "STAGES": stages,
         "SHARED_BYTES": others + stages * stage_bytes,
-        "ARGUMENT_BYTES": _ARGUMENTS.size,
+        "ARGUMENT_BYTES": _ADDRESSES.size + _NUMBERS.size,
         "MERGE_THREADS": _MERGE_THREADS,
     }
 

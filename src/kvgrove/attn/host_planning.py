@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
-
 from kvgrove.attn.arguments import Indices, check_batch, check_queries
 from kvgrove.attn.drafting import FASTEST, TIGHT, draft_words
 from kvgrove.attn.forest import refuse_block_ids
@@ -12,10 +10,6 @@ from kvgrove.attn.offers import Offers
 from kvgrove.attn.plans import PlanStats, Recipe, check_plan_size
 from kvgrove.attn.shapes import Geometry, Rules
 from kvgrove.attn.tables import Layout
-from kvgrove.runtime.backend import device_type
-
-# CUDA takes its own copy of an upload of up to this size at once, and waits for no stream.
-_UNPINNED_BYTES = 64 * 1024
 
 HostBatch = tuple[Ints, Ints, Ints]  # table, lengths and queries, checked but for the block ids
 
@@ -72,13 +66,3 @@ def every_draft(batch: HostBatch, offers: Offers, fixed: Layout | None = None) -
     """The plan of each candidate, to test them all and to fit the cost model."""
     count = draft_plan(batch, offers, fixed).candidates
     return [draft_plan(batch, offers, fixed, candidate) for candidate in range(count)]
-
-
-def stage(words: Ints, device: torch.device) -> torch.Tensor:
-    """`words` as a tensor that can be copied to `device` with no wait, and dropped at once."""
-    if words.nbytes <= _UNPINNED_BYTES or device_type(device) != "cuda":
-        return torch.from_numpy(words)
-    # PyTorch does not hand pinned memory out again until the uploads that read it have finished.
-    staging = torch.empty(len(words), dtype=torch.int32, device="cpu", pin_memory=True)
-    staging.numpy()[:] = words
-    return staging

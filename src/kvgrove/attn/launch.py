@@ -138,10 +138,11 @@ def attend(call: Call, plan: Plan) -> Repeat | None:
     def start(at: Addresses, stream: int) -> None:
         start_attend(grid, stream, at + rest)
         if start_merge is not None:
-            merged = (at.partial, at.out, at.lse, at.sinks, at.v_scales, at.plan)
+            *_, out, lse, partial, sinks, _, v_scales, plan = at
+            merged = (partial, out, lse, sinks, v_scales, plan)
             start_merge(merge_grid, stream, merged + merge_rest)
 
-    return Repeat(start, len(partial), tuple(out.shape))
+    return Repeat.of(start, q, out, partial)
 
 
 def merge(

@@ -6,7 +6,7 @@ import torch
 
 from kvgrove.attn.arguments import Indices, check_geometry, check_rules, largest
 from kvgrove.attn.device_batches import DeviceBatch, check_device_batch, plans_on_device
-from kvgrove.attn.host_planning import HostBatch, check_host_batch, draft_plan, stage
+from kvgrove.attn.host_planning import HostBatch, check_host_batch, draft_plan
 from kvgrove.attn.limits import MAX_PLAN_WORDS, MAX_QUERY_TOKENS, MAX_ROW_TOKENS, MAX_ROWS
 from kvgrove.attn.offers import list_offers
 from kvgrove.attn.plans import Capacity, Plan, Recipe, check_plan_size, fixed_layout
@@ -14,6 +14,7 @@ from kvgrove.attn.shapes import Geometry, Gpu, Rules, describe_gpu, tile_shapes,
 from kvgrove.runtime.backend import CPU, device_type, resolve_device, uses_triton
 from kvgrove.runtime.checks import check_int
 from kvgrove.runtime.compiled import outside_compiler
+from kvgrove.runtime.uploads import stage, upload_array
 
 
 @outside_compiler
@@ -63,14 +64,14 @@ def plan(
         given = check_device_batch(
             block_table, seq_lens, query_lens, geometry.block_size, rules.causal
         )
-        recipe = _fixed_recipe(geometry, rules, gpu)
+        recipe = _fixed_recipe(geometry, rules, given.size, gpu)
         if fixed_layout(recipe, given.size, gpu).words <= MAX_PLAN_WORDS:
             blank = blank_plan(recipe, given.size, gpu, devices)
             return plan_on_device(blank, given, given.size, gpu)
 
     batch = check_host_batch(block_table, seq_lens, query_lens, geometry, rules)
     draft = draft_plan(batch, list_offers(geometry, rules, gpu))
-    buffer = stage(draft.words, target).to(target, non_blocking=True)
+    buffer = upload_array(draft.words, target)
     return Plan(draft.recipe, draft.layout, buffer, devices, draft.stats)
 
 
@@ -112,7 +113,7 @@ class Planner:
         )
         target = resolve_device(device)
         self._gpu = gpu_for(target)
-        recipe = _fixed_recipe(geometry, rules, self._gpu)
+        recipe = _fixed_recipe(geometry, rules, self._capacity, self._gpu)
         with torch.inference_mode(False):  # so that it can be rewritten in either mode
             self._plan = blank_plan(recipe, self._capacity, self._gpu, (target,))
 
@@ -168,7 +169,7 @@ def blank_plan(
 def plan_on_host(plan: Plan, batch: HostBatch, gpu: Gpu | None) -> Plan:
     geometry, rules, shape = plan._recipe
     draft = draft_plan(batch, list_offers(geometry, rules, gpu, shape), plan._layout)
-    staging = stage(draft.words, plan._devices[0])
+    staging = stage(torch.from_numpy(draft.words), plan._devices[0])
     plan._buffer[: len(draft.words)].copy_(staging, non_blocking=True)
     plan._describe(draft.layout, draft.stats)
     return plan
@@ -187,7 +188,10 @@ def gpu_for(device: torch.device) -> Gpu | None:
     return describe_gpu(device) if device_type(device) == "cuda" or uses_triton(device) else None
 
 
-def _fixed_recipe(geometry: Geometry, rules: Rules, gpu: Gpu | None) -> Recipe:
+def _fixed_recipe(geometry: Geometry, rules: Rules, capacity: Capacity, gpu: Gpu | None) -> Recipe:
     """Before any batch is known, the wide shape is the safe one."""
     shape = tile_shapes(geometry, rules, gpu)[0] if gpu else twin_shape(rules)
-    return Recipe(geometry, rules, shape)
+    recipe = Recipe(geometry, rules, shape)
+    if gpu and shape.hopper and fixed_layout(recipe, capacity, gpu).words > MAX_PLAN_WORDS:
+        return _fixed_recipe(geometry, rules, capacity, gpu._replace(hopper=False))  # longer steps
+    return recipe

@@ -16,53 +16,61 @@ MAX_REMEMBERED = 16  # for one plan
 _PLAIN = (float, int, bool, type(None))
 
 
-class Addresses(NamedTuple):
-    """Of a call's tensors. A missing LSE or scale has some other address, which is never used."""
-
-    q: int
-    k: int
-    v: int | None
-    q_pe: int | None
-    k_pe: int | None
-    out: int
-    lse: int
-    partial: int
-    sinks: int | None
-    k_scales: int
-    v_scales: int
-    plan: int
+# Of q, K, V, MLA's two rotary parts, out, the LSE, the scratch space, the sinks, the two FP8 scales
+# and the plan. A missing LSE, scratch space or scale has some other address, which is never used.
+Addresses = tuple[int | None, ...]
 
 
 class Repeat(NamedTuple):
     start: Callable[[Addresses, int], None]  # which makes the launches, on a stream
-    partial_floats: int
+    scratch_bytes: int
     out_shape: tuple[int, ...]
+    like_q: bool  # whether a new output can have q's shape and strides
+
+    @classmethod
+    def of(
+        cls, start: Callable[[Addresses, int], None], q: Tensor, out: Tensor, scratch: Tensor
+    ) -> "Repeat":
+        like_q = q.shape == out.shape and q.stride() == out.stride() and q.is_contiguous()
+        return cls(start, scratch.nbytes, tuple(out.shape), like_q)
 
     def run(
-        self, arguments: Sequence[Any], buffer: Tensor, stream: int, return_lse: bool
+        self, arguments: Sequence[Any], plan: int, stream: int, return_lse: bool
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """`arguments` are as for `describe`."""
-        start, floats, shape = self
+        """`arguments` are as for `describe`, and `plan` is the address of its buffer."""
+        start, scratch_bytes, shape, like_q = self
         q, *others, _, _, sinks, k_scales, v_scales, out = arguments
         if out is None:
-            out = q.new_empty(shape)
-        partial = q.new_empty(floats, dtype=torch.float32) if floats else buffer
-        lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else buffer
-
-        plan = buffer.data_ptr()
+            out = torch.empty_like(q) if like_q else q.new_empty(shape)
+        lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
         if len(others) == 2:
             k, v, q_pe, k_pe = others[0].data_ptr(), others[1].data_ptr(), None, None
         else:
             v, (q_pe, k, k_pe) = None, map(Tensor.data_ptr, others)
-        addresses = Addresses(
-            *(q.data_ptr(), k, v, q_pe, k_pe, out.data_ptr(), lse.data_ptr(), partial.data_ptr()),
-            None if sinks is None else sinks.data_ptr(),
-            plan if type(k_scales) in _PLAIN else k_scales.data_ptr(),
-            plan if type(v_scales) in _PLAIN else v_scales.data_ptr(),
-            plan,
-        )
-        start(addresses, stream)
-        return (out, lse) if return_lse else out
+
+        scratch = plan
+        if scratch_bytes:  # from PyTorch's allocator, without the cost of a tensor
+            scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(scratch_bytes, stream)
+        try:
+            addresses = (
+                q.data_ptr(),
+                k,
+                v,
+                q_pe,
+                k_pe,
+                out.data_ptr(),
+                plan if lse is None else lse.data_ptr(),
+                scratch,
+                None if sinks is None else sinks.data_ptr(),
+                plan if type(k_scales) in _PLAIN else k_scales.data_ptr(),
+                plan if type(v_scales) in _PLAIN else v_scales.data_ptr(),
+                plan,
+            )
+            start(addresses, stream)
+        finally:
+            if scratch_bytes:
+                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+        return out if lse is None else (out, lse)
 
 
 def describe(arguments: Sequence[object], return_lse: bool) -> Hashable | None:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kvgrove.blocks.batch import Batch
-from kvgrove.engine.memory import upload
 from kvgrove.engine.outputs import Stats
 from kvgrove.engine.planning import Attends, Planning
+from kvgrove.runtime.uploads import upload_array
 
 _WORKSPACE_BYTES = 2**28
 
@@ -37,7 +37,7 @@ class FlashInferPlanning(Planning):
         self._uploaded.synchronize()  # a wrapper stages every plan in the same pinned buffer
         wrapper.plan(
             torch.from_numpy(starts.astype(np.int32)).pin_memory(),
-            upload(table[np.arange(table.shape[1]) < blocks[:, None]], self._device),
+            upload_array(table[np.arange(table.shape[1]) < blocks[:, None]], self._device),
             torch.from_numpy(last_lengths.astype(np.int32)).pin_memory(),
             layer.q_heads,
             layer.kv_heads,

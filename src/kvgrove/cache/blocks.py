@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.library import custom_op
 
-from kvgrove.cache.indices import as_indices, capturing, checkable, upload
+from kvgrove.cache.indices import as_indices, checkable, upload
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import check_int, check_writable
 from kvgrove.runtime.compiled import will_write
 from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.repeat import Launch, Repeatable
+from kvgrove.runtime.uploads import capturing
 
 BlockMapping = (
     Tensor | NDArray[np.integer[Any]] | Sequence[Sequence[int]] | Mapping[int, int | Sequence[int]]

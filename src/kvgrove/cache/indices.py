@@ -11,16 +11,10 @@ from torch import Tensor
 from kvgrove.cache.layouts import Cache
 from kvgrove.runtime.checks import check_tensor
 from kvgrove.runtime.environment import checking_indices
+from kvgrove.runtime.uploads import capturing, stage
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 Slots = Tensor | NDArray[np.integer[Any]] | Sequence[int]
-
-# CUDA stages a pageable upload up to this size without waiting for the stream.
-_STAGED_BYTES = 64 * 1024
-
-
-def capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def checkable(indices: Tensor) -> bool:
@@ -55,10 +49,7 @@ def upload(name: str, values: Tensor, device: torch.device) -> Tensor:
         return values
     if capturing(device):
         raise ValueError(f"{name} must be on {device} while a CUDA graph is captured, got cpu")
-    private = values.clone()
-    if private.nbytes > _STAGED_BYTES:
-        private = private.pin_memory()
-    return private.to(device, non_blocking=True)
+    return stage(values.clone(), device).to(device, non_blocking=True)
 
 
 def check_slots(slot_mapping: Slots, cache: Cache) -> Tensor:

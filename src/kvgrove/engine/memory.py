@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from kvgrove.blocks.transfers import Transfer
 from kvgrove.cache_ops import copy_blocks, swap_blocks
+from kvgrove.runtime.uploads import upload_array
 
 _HOST_SHARE = 0.25  # of free memory, for a model on the CPU
 _ASSUMED_HOST_BYTES = 2**33
@@ -54,19 +53,13 @@ class KVCache:
 
     def run(self, transfers: Iterable[Transfer]) -> None:
         for kind, listed in transfers:
-            pairs = upload(listed, self.tensors[0].device)
+            pairs = upload_array(listed, self.tensors[0].device)
             if kind == "copy":
                 copy_blocks(self.keys, self.values, pairs)
                 continue
             for near, far in zip(self.tensors, self._host, strict=True):
                 source, target = (near, far) if kind == "swap_out" else (far, near)
                 swap_blocks(source, target, pairs)
-
-
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Queue a copy to `device`. PyTorch keeps the pinned memory until the copy has run."""
-    tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def block_bytes(layers: Sequence[Layer], dtype: torch.dtype, block_size: int) -> int:

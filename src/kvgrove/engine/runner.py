@@ -10,13 +10,14 @@ from torch import Tensor
 from kvgrove.blocks.arrays import Ids
 from kvgrove.engine.graphs import DecodeGraphs
 from kvgrove.engine.images import Vision
-from kvgrove.engine.memory import KVCache, upload
+from kvgrove.engine.memory import KVCache
 from kvgrove.engine.model import POSITIONS, SLOTS, TOKENS, PagedModel, pack_inputs
 from kvgrove.engine.outputs import Stats
 from kvgrove.engine.planning import Planning
 from kvgrove.engine.requests import Sample
 from kvgrove.engine.sampling import Draw, draw_tokens, score_tokens
 from kvgrove.engine.scheduler import Work
+from kvgrove.runtime.uploads import upload_array
 
 Scored = tuple[list[int], list[float], int]  # one row of `Scores`
 
@@ -84,14 +85,14 @@ class Runner:
             forward = partial(model, cache=self.cache, attends=attends)
             return self.graphs.run(self._upload(work, inputs), forward)[:rows]
         attends = self.planning.fresh(batch, self._stats if only_decodes else None)
-        ends = upload(batch.query_lens.cumsum(dtype=np.int64) - 1, model.device)
+        ends = upload_array(batch.query_lens.cumsum(dtype=np.int64) - 1, model.device)
         return model(self._upload(work, inputs), self.cache, attends, ends, images)
 
     def _upload(self, work: Work, inputs: Ids) -> Tensor:
         """Rows that decode take their tokens from the last step, without the host seeing them."""
         count = work.num_decoding
         inputs[TOKENS, :count] = [sample.last_draw for sample in work.samples[:count]]
-        uploaded = upload(inputs, self.model.device)
+        uploaded = upload_array(inputs, self.model.device)
         if count:
             uploaded[TOKENS, :count] = self._drawn[uploaded[TOKENS, :count]].clamp_(min=0)
         return uploaded

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from kvgrove.blocks.arrays import Ids
-from kvgrove.engine.memory import upload
 from kvgrove.engine.params import SamplingParams
 from kvgrove.runtime.backend import uses_triton
+from kvgrove.runtime.uploads import upload_array
 
 NOT_FINITE = -1  # the token of a row with NaN or an infinite largest logit
 
@@ -43,7 +43,7 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """int64 [draws]."""
     device, vocab_size = logits.device, logits.shape[1]
     rows, params, streams, numbers = zip(*draws, strict=True)
-    sources = upload(np.stack([np.array(rows), _keys(streams, numbers)], 1), device)
+    sources = upload_array(np.stack([np.array(rows), _keys(streams, numbers)], 1), device)
     temperatures = np.array([each.temperature for each in params])
     sampled = temperatures >= _GREEDY_BELOW
     listed = [  # the temperature, or 0; top-p; the least logit that top-k allows
@@ -51,11 +51,11 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         np.where(sampled, [each.top_p for each in params], 1),
         np.full(len(draws), -math.inf),
     ]
-    settings = upload(np.stack(listed, 1).astype(np.float32), device)
+    settings = upload_array(np.stack(listed, 1).astype(np.float32), device)
     top_k = np.array([each.top_k if 0 < each.top_k < vocab_size else 0 for each in params])
     if (top_k := top_k * sampled).any():
         largest = logits.topk(int(top_k.max())).values
-        k = upload(top_k, device)
+        k = upload_array(top_k, device)
         settings[:, 2] = largest[sources[:, 0], k - 1].masked_fill(k == 0, -math.inf)
     if uses_triton(device):
         from kvgrove.engine import kernels
@@ -65,7 +65,9 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def score_tokens(logits: Tensor, rows: Sequence[int], tokens: Tensor, k: int) -> Scores:
-    logprobs = logits[upload(np.array(rows), logits.device)].log_softmax(1, dtype=torch.float32)
+    logprobs = logits[upload_array(np.array(rows), logits.device)].log_softmax(
+        1, dtype=torch.float32
+    )
     listed = torch.cat([tokens.clamp(min=0)[:, None], logprobs.topk(k).indices], 1)
     values = logprobs.gather(1, listed)
     return Scores(listed, values, 1 + (logprobs > values[:, :1]).sum(1, dtype=torch.int32))

@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 
 from kvgrove.blocks.prefix_cache import PrefixCache
-from kvgrove.engine.memory import KVCache, upload
+from kvgrove.engine.memory import KVCache
 from kvgrove.engine.model import PagedModel, pack_inputs
 from kvgrove.engine.planning import Planning
 from kvgrove.engine.shadow import shadow
 from kvgrove.engine.survey import refusal
+from kvgrove.runtime.uploads import upload_array
 
 _ROWS = 4
 _CHUNKS = (2, 1, 1)
@@ -31,7 +32,9 @@ def check_against_transformers(model: PagedModel, block_size: int) -> None:
     # Eager attention rounds its scores to the model's dtype, and SDPA leaves out soft caps.
     for attention in ("eager", "sdpa") if model.source._supports_sdpa else ("eager",):
         reference = shadow(model.source, attention)
-        logits = reference(upload(tokens, model.device), use_cache=False, return_dict=True).logits
+        logits = reference(
+            upload_array(tokens, model.device), use_cache=False, return_dict=True
+        ).logits
         expected = logits[:, np.cumsum(_CHUNKS) - 1].float()
         # The median, since rounding may send a token to another expert.
         distance = float(((got - expected).norm(dim=2) / expected.norm(dim=2)).median())
@@ -48,8 +51,8 @@ def _paged_logits(model: PagedModel, tokens: list[list[int]], block_size: int) -
     sequences, logits = [blocks.admit(row) for row in tokens], []
     for chunk in _CHUNKS:
         batch = blocks.batch(sequences, [chunk] * _ROWS)
-        inputs = upload(pack_inputs(batch, model.has_mrope), model.device)
-        ends = upload(batch.query_lens.cumsum(dtype=np.int64) - 1, model.device)
+        inputs = upload_array(pack_inputs(batch, model.has_mrope), model.device)
+        ends = upload_array(batch.query_lens.cumsum(dtype=np.int64) - 1, model.device)
         logits.append(model(inputs, cache, planning.fresh(batch), ends))
         if len(logits[-1]) != _ROWS:
             raise ValueError("it does not take logits_to_keep")

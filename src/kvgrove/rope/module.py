@@ -5,13 +5,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.library import custom_op
 
-from kvgrove.cache.indices import capturing
 from kvgrove.rope.checks import check_in_place, check_inputs, is_batched
 from kvgrove.rope.rotation import Pairing, cos_sin, rotate_in_place_torch, rotate_torch
 from kvgrove.rope.scaling import Spectrum
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.compiled import will_write
 from kvgrove.runtime.repeat import Launch, Repeatable
+from kvgrove.runtime.uploads import capturing
 
 Rotated = tuple[Tensor, Tensor | None]
 

@@ -2,12 +2,15 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver, nvrtc
+from triton.runtime.cache import get_cache_manager
 
+_WAY_OUT = "with KVGROVE_HOPPER=0, kvgrove uses only Triton"
 _MAP_TYPES = {
     1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -19,36 +22,56 @@ class Binary(NamedTuple):
     report: str  # the assembler's: registers, spills and warnings
 
 
-def compiler_is_known() -> bool:
-    """Whether NVRTC can be loaded, and is of a version that the sources are known to suit."""
+def compiler_is_usable() -> bool:
+    """Whether NVRTC loads, is known to suit the sources, and makes what the driver can run."""
     try:
-        status, *version = nvrtc.nvrtcVersion()
+        major, minor = _compiler_version()
+        newest = _checked(driver.cuDriverGetVersion()) // 1000
     except (OSError, RuntimeError):
         return False
-    return not status and [12, 6] <= version < [14, 0]
+    return (12, 6) <= (major, minor) < (14, 0) and major <= newest
 
 
 def compile_source(main: Path, generated: Mapping[str, str], architecture: str) -> Binary:
-    """Compile `main`, which may include the headers beside it and those that are `generated`."""
-    headers = {path.name: path.read_text() for path in main.parent.glob("*.cuh")} | dict(generated)
-    texts, names = ([each.encode() for each in part] for part in (headers.values(), headers))
-    program = _checked(
-        nvrtc.nvrtcCreateProgram(main.read_bytes(), main.name.encode(), len(names), texts, names)
-    )
+    """Compile `main`, which may include the headers beside it and those that are `generated`.
+
+    The result is kept on disk, in Triton's cache.
+    """
+    sources = {path.name: path.read_text() for path in (main, *sorted(main.parent.glob("*.cuh")))}
+    sources |= generated
+    options = [f"-arch={architecture}", "-std=c++17", "-default-device", "-fmad=false"]
+    options += ["-Xptxas=-v", *["--no-cache"] * (_compiler_version() >= (12, 9))]
+    key = sha256(repr((sources, options, _compiler_version())).encode()).hexdigest()
+    cache = get_cache_manager(key)
+    if (cubin := cache.get_file("nvrtc.cubin")) and (report := cache.get_file("nvrtc.log")):
+        return Binary(Path(cubin).read_bytes(), Path(report).read_text())
+    binary = _compile(sources, options)
+    cache.put(binary.cubin, "nvrtc.cubin")
+    cache.put(binary.report, "nvrtc.log")
+    return binary
+
+
+def _compile(sources: Mapping[str, str], options: list[str]) -> Binary:
+    """The first source is the program, and the rest are its headers."""
+    (name, *names), (text, *texts) = (map(str.encode, part) for part in (sources, sources.values()))
+    program = _checked(nvrtc.nvrtcCreateProgram(text, name, len(names), texts, names))
     try:
-        options = [f"-arch={architecture}", "-std=c++17", "-default-device", "-fmad=false"]
-        options += ["-Xptxas=-v"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         report = log.decode(errors="replace").rstrip("\0")
         if status:
-            raise RuntimeError(f"NVRTC could not compile {main.name}:\n{report}")
+            raise RuntimeError(f"NVRTC could not compile {name.decode()}; {_WAY_OUT}:\n{report}")
         cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     return Binary(bytes(cubin), report)
+
+
+def _compiler_version() -> tuple[int, int]:
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
 
 
 def load(binary: Binary) -> Any:
@@ -128,5 +151,5 @@ def _enter_context() -> None:
 def _checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if status:
-        raise RuntimeError(f"CUDA failed with {status!r}")
+        raise RuntimeError(f"CUDA failed with {status!r}; {_WAY_OUT}")
     return values[0] if values else None

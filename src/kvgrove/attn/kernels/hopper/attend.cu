@@ -24,7 +24,7 @@
 #include "merge.cuh"
 
 // Three groups of warps start with 168 registers each.
-constexpr int COPYING_REGISTERS = FP8 && SUM_CHUNKS <= 2 && !DETERMINISTIC ? 56 : 40;
+constexpr int COPYING_REGISTERS = SUM_CHUNKS <= 2 && !DETERMINISTIC ? 56 : 40;
 constexpr int CONSUMER_REGISTERS = (3 * 168 - COPYING_REGISTERS) / 2 / 8 * 8;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

@@ -38,7 +38,7 @@ struct Consumer {
     }
     Turn turns(job, threadIdx.x % 32);
     buffer.await_full();
-    scale = a.scale * (FP8 ? a.k_scale.of(kv_head()) : 1);
+    scale = a.scale * a.cache_scale(0, kv_head());
     if constexpr (HOLDS_QUERIES) load_queries(), buffer.release();
 
     for (int first = 0; first < job.turns(); first += 32) {
@@ -203,21 +203,18 @@ struct Consumer {
   }
 };
 
-// The output may be q itself. So from its first unfit result on, a warp writes nothing until the
-// chain is run again, and then it writes just those results.
+// The output may be q itself, so a warp writes its results just once: when they are right.
 template <bool SCORES>
 __forceinline__ void consume(const Arguments& a, int group) {
   Stage stage;
   QueryBuffer buffer;
-  int stored = 0;
   if (ALTERNATES && group == 1) look_in(TENSOR_CORES, CONSUMER_THREADS);
   for_each_job(a, [&](const Job& job) {
     Consumer<SCORES> consumer = {a, job, group};
     consumer.run(stage, buffer);
-    bool fit = !job.alone && job.number == stored && !consumer.is_unfit();
-    if (fit || (job.alone && job.number >= stored)) consumer.store();
-    stored += fit;
-    return stored <= job.number;
+    bool unfit = !job.alone && consumer.is_unfit();
+    if (job.alone ? job.was_unfit : !unfit) consumer.store();
+    return unfit;
   });
   if (ALTERNATES && group == 0) meet(TENSOR_CORES, CONSUMER_THREADS);
 }

@@ -11,7 +11,8 @@ struct QueryPart {
 #pragma unroll
     for (int i = 0; i < LANES / HELPER_THREADS; ++i) {
       Lane lane = job.lane(i * HELPER_THREADS + threadIdx.x % HELPER_THREADS);
-      int token = lane.used ? job.field(lane.query, QUERY_TOKEN) : a.tokens;
+      bool sees_any = lane.used && job.field(lane.query, QUERY_STOP) > 0;  // padding may be NaN
+      int token = sees_any ? job.field(lane.query, QUERY_TOKEN) : a.tokens;
       vectors[i] = token < a.tokens ? q.at(token, lane.head) : nullptr;
 #pragma unroll
       for (int column = 0; column < DIM; column += CHUNK)
@@ -68,13 +69,13 @@ inline void help(const Arguments& a) {
   Stage stage;
   bool started = false;
   for_each_job(a, [&](const Job& job) {
-    QueryPart<0, FIRST_CHUNKS, K_DIM> main(a, a.q, job);
-    QueryPart<FIRST_CHUNKS, SECOND_CHUNKS, PE_DIM> rotary(a, a.q_pe, job);
+    QueryPart<0, FIRST_CHUNKS, K_DIM> main(a, a.q(), job);
+    QueryPart<FIRST_CHUNKS, SECOND_CHUNKS, PE_DIM> rotary(a, a.q_pe(), job);
     await_inputs();
     let_next_kernel_start();
     buffer.await_empty();
-    main.start_copies(a.q);
-    if constexpr (LATENT) rotary.start_copies(a.q_pe);
+    main.start_copies(a.q());
+    if constexpr (LATENT) rotary.start_copies(a.q_pe());
     if (!started) look_in(QUERIES_FIRST, GROUP_THREADS);  // or they would queue behind the keys
     started = true;
     finish_copies();

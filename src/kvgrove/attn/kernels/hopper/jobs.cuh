@@ -25,12 +25,13 @@ struct Lane {
 struct Job {
   const int *band, *first_step;
   int steps, step_stride, start, stop;
-  int number;  // of the item in its chain
   bool alone;
+  bool was_unfit;  // if so, whether this warp is one that found the need
   bool is_final;
   int first_slot;  // if not, that which the band's first query would have
 
-  Job(const Arguments& a, const int* item, int number, bool alone) : number(number), alone(alone) {
+  Job(const Arguments& a, const int* item, bool alone, bool was_unfit)
+      : alone(alone), was_unfit(was_unfit) {
     band = a.plan + a.queries_at + __ldg(item + ITEM_QUERY) * QUERY_WIDTH;
     first_step = a.plan + a.steps_at + __ldg(item + ITEM_FIRST_STEP) * STEP_WIDTH;
     steps = __ldg(item + ITEM_STEPS);
@@ -102,23 +103,27 @@ struct Turn {
 
 // Calls `work` for each item of the program's chain. It returns whether a result is not finite.
 //
-// Queries share a matrix product, and 0 x NaN is NaN. So if so, the chain is run again, each query
-// alone with its own keys. A healthy one gets the bits that it would have had.
+// Queries share a matrix product, and 0 x NaN is NaN. So such an item is run again, each query
+// alone with its own keys. A healthy one gets the bits that it would have had. The warps agree on
+// that only after every 32 items, so that the copies can run ahead.
 template <class Work>
 __forceinline__ void for_each_job(const Arguments& a, Work work) {
-  bool unfit = false;
-#pragma unroll 1
-  for (bool alone = false;; alone = true) {
-    int index = blockIdx.x / PROGRAMS_PER_ITEM;
-    for (int number = 0; index >= 0; ++number) {
+  int index = blockIdx.x / PROGRAMS_PER_ITEM, first = index;
+  u32 unfit = 0;  // a bit for each item
+  for (bool alone = false; index >= 0;) {
+    for (u32 bit = 1; bit && index >= 0; bit <<= 1) {
       const int* item = a.plan + HEADER_WIDTH + index * ITEM_WIDTH;
-      Job job(a, item, number, alone);
-      for (int stop = __ldg(item + ITEM_STOP); job.start < stop; job.start = job.stop) {
+      Job job(a, item, alone, unfit & bit);
+      int stop = __ldg(item + ITEM_STOP);
+      if (alone && !meet_and_ask(EVERYONE, THREADS, job.was_unfit)) stop = 0;
+      for (; job.start < stop; job.start = job.stop) {
         job.stop = alone ? job.start + 1 : stop;
-        unfit = work(job);
+        if (work(job)) unfit |= bit;
       }
       index = __ldg(item + ITEM_NEXT);
     }
-    if (alone || !meet_and_ask(EVERYONE, THREADS, unfit)) return;
+    alone = !alone && meet_and_ask(EVERYONE, THREADS, unfit);
+    if (alone) index = first;
+    else first = index, unfit = 0;
   }
 }

@@ -50,7 +50,7 @@ struct Merger {
   void finish(const Arguments& a, int token) const {
     if (token >= a.tokens || column >= V_DIM) return;
     float gain = conclude(a, token, head, peak, total, column == 0);
-    *reinterpret_cast<uint2*>(a.out.at(token, head) + column) = {
+    *reinterpret_cast<uint2*>(a.out().at(token, head) + column) = {
         pack(sums.x * gain, sums.y * gain), pack(sums.z * gain, sums.w * gain)};
   }
 };

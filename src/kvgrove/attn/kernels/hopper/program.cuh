@@ -7,24 +7,31 @@ struct Vectors {  // [tokens, q_heads, dim] of 16-bit values
   short* at(int token, int head) const { return first + token * token_stride + head * head_stride; }
 };
 
-struct Scale {  // of an FP8 cache
-  const float* numbers;
-  int stride;  // from one head's to the next, or -1 if there is just `number`
-  float number;
-
-  float of(int head) const { return FP8 && stride >= 0 ? numbers[head * stride] : number; }
-};
-
 struct Arguments {      // `hopper.py` packs these
   TensorMap caches[2];  // K and V, or MLA's latent and rotary parts
-  Vectors q, q_pe, out;
-  Scale k_scale, v_scale;
-  float* lse;         // [tokens, q_heads], or null
-  float* partial;     // [slots, SLOT_WIDTH]
-  const void* sinks;  // [q_heads]
+  short *q_at, *q_pe_at, *out_at;
+  float* lse;                     // [tokens, q_heads], or null
+  float* partial;                 // [slots, SLOT_WIDTH]
+  const void* sinks;              // [q_heads]
+  const float* scale_tensors[2];  // of FP8 caches
   const int* plan;
+
+  i64 strides[3][2];
+  int scale_strides[2];  // from one head's to the next, or -1 if there is just a number
+  float scale_numbers[2];
   int queries_at, merges_at, sources_at, steps_at, merges, tokens;
   float scale, softcap;
+
+  Vectors q() const { return {q_at, strides[0][0], strides[0][1]}; }
+  Vectors q_pe() const { return {q_pe_at, strides[1][0], strides[1][1]}; }
+  Vectors out() const { return {out_at, strides[2][0], strides[2][1]}; }
+
+  // What the contents of the first or the second cache are multiplied by.
+  float cache_scale(int cache, int head) const {
+    if (!FP8) return 1;
+    int stride = scale_strides[cache];
+    return stride < 0 ? scale_numbers[cache] : scale_tensors[cache][head * stride];
+  }
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
 

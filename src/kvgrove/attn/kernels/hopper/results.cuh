@@ -9,7 +9,7 @@ inline float load_sink(const Arguments& a, int head) {
 // Returns what the sums are to be multiplied by. With no keys, the LSE is -inf or the sink.
 inline float conclude(const Arguments& a, int token, int head, float peak, float total,
                       bool writes_lse) {
-  float gain = FP8 ? a.v_scale.of(head / GROUP) : 1;
+  float gain = a.cache_scale(1, head / GROUP);
   if constexpr (SINK_BITS > 0) {
     float sink = load_sink(a, head) * LOG2_E, top = fmaxf(peak, sink),
           decay = exp2_fast(peak - top);
@@ -80,7 +80,7 @@ __forceinline__ void store_row(const Arguments& a, const Job& job, Target target
   float gain = conclude(a, place, head, state.peak[row], state.total[row], leads && wanted);
   auto pair = [&](int i) { return pack(sum(i) * gain, sum(i + 1) * gain); };
   int mine = threadIdx.x % 4 * 8;
-  short* out = a.out.at(place, head) + mine;
+  short* out = a.out().at(place, head) + mine;
 #pragma unroll
   for (int i = 0; i < 16 * SUM_CHUNKS; i += 8) {
     uint4 eight = transpose({pair(i), pair(i + 2), pair(i + 4), pair(i + 6)});
