@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import kvgrove as kg
+from kvgrove.attn import shapes
 
 
 def described(outcome):
@@ -20,6 +21,13 @@ def test_versions_device_and_backend(kvgrove_command, device):
     choice = os.environ["KVGROVE_BACKEND"]
     backend = "PyTorch" if choice == "torch" else triton
     assert lines["backend"] == f"{backend} (KVGROVE_BACKEND={choice})"
+
+
+@pytest.mark.parametrize(("hopper", "name"), [(True, "Hopper's"), (False, "portable")])
+def test_the_attention_kernel_is_named(kvgrove_command, monkeypatch, hopper, name):
+    monkeypatch.setattr(shapes, "describe_gpu", lambda _: shapes.H100._replace(hopper=hopper))
+    monkeypatch.setenv("KVGROVE_BACKEND", "triton")
+    assert described(kvgrove_command("info"))["attention"] == f"{name} kernel"
 
 
 def test_a_bad_setting_is_named_after_the_versions(kvgrove_command, monkeypatch):

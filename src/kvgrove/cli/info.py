@@ -16,6 +16,7 @@ def info(device_name: options.DeviceName = None) -> None:
     """Print the versions, the device and the backend in use."""
     import torch
 
+    from kvgrove.attn.shapes import describe_gpu
     from kvgrove.runtime.backend import resolve_device, uses_triton
 
     _show("kvgrove", kvgrove.__version__)
@@ -40,6 +41,8 @@ def info(device_name: options.DeviceName = None) -> None:
         backend = "Triton's interpreter" if interpreting() else "Triton"
     choice = backend_choice()
     _show("backend", f"{backend} (KVGROVE_BACKEND={choice})" if choice else backend)
+    if uses_triton(device):
+        _show("attention", "Hopper's kernel" if describe_gpu(device).hopper else "portable kernel")
 
 
 def _show(label: str, value: str) -> None:
