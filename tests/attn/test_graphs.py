@@ -89,6 +89,23 @@ def test_planning_itself_can_be_captured():
     torch.testing.assert_close(out, scene.check()[0], atol=1e-3, rtol=0)
 
 
+def test_a_repeated_call_keeps_its_scratch_space_in_a_graph():
+    scene = make_scene(*samples(4096, [40, 7]), 1, "cuda")
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        plan = scene.plan()
+        expected, _ = scene.check(plan)
+        (repeat,) = plan._repeats.values()
+        assert repeat.scratch_bytes
+        with torch.cuda.graph(graph, stream=stream):
+            outs = [scene.run(plan)[0] for _ in range(2)]
+        others = [scene.q.new_zeros(repeat.scratch_bytes // 2) for _ in range(8)]
+        graph.replay()
+        assert all(torch.equal(out, expected) for out in outs)
+        assert not any(other.any() for other in others)
+
+
 @either_planner
 def test_back_to_back_plans_behind_a_busy_gpu(on_device):
     scene = make_scene([[0, 1, 2], [3, 4, 5]], [40, 40], 1, "cuda")

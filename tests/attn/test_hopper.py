@@ -106,6 +106,12 @@ def test_a_planner_too_large_for_its_short_steps_takes_longer_ones():
     assert fixed_layout(recipe, capacity, SMALL_HOPPER).words <= planner.MAX_PLAN_WORDS
 
 
+def test_a_deterministic_planner_never_changes_kernel(monkeypatch):
+    monkeypatch.setattr(planner, "MAX_PLAN_WORDS", 0)
+    geometry, rules = shapes.Geometry(40, 8, 128, 16), shapes.Rules(deterministic=True)
+    assert planner._fixed_recipe(geometry, rules, Capacity(8, 64, 8), SMALL_HOPPER).shape.hopper
+
+
 @pytest.mark.parametrize(
     ("version", "driver", "known"),
     [

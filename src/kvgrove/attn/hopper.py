@@ -10,11 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvgrove.attn import segments, tables
+from kvgrove.attn import tables
 from kvgrove.attn.calls import Call
 from kvgrove.attn.limits import MAX_LATENT_DIM
 from kvgrove.attn.plans import Plan, Recipe
 from kvgrove.attn.repeats import Addresses, Repeat
+from kvgrove.attn.segments import SEGMENT_BITS, SEGMENT_TOKENS
 from kvgrove.attn.shapes import HOPPER_FOLDED_DIM, NO_WINDOW, describe_gpu
 from kvgrove.cache.kernels.rows import FP8_NAMES
 from kvgrove.runtime import cuda
@@ -29,7 +30,9 @@ _CHUNK_BYTES = 2 * _CHUNK**2
 _SHARED_BYTES = 227 * 1024
 _BYTES_IN_FLIGHT = 128 * 1024  # with more, memory serves the multiprocessors less evenly
 _THREADS = 384
+_REGISTERS = 168  # that each starts with
 _MERGE_THREADS = 128
+_MERGE_COLUMNS = 128  # of one warp
 _MERGE_RESIDENT = 8  # programs on a multiprocessor
 _LONG_MERGE = 12  # slots
 
@@ -99,7 +102,7 @@ def _starter(call: Call, plan: Plan) -> Callable[[Addresses, int], None]:
 
     programs = layout.places * shape.programs_per_item(geometry)
     merge = kernels.merge_long if plan._merge_depth(tokens) > _LONG_MERGE else kernels.merge_short
-    merge_threads = min(layout.merges, tokens) * heads * -(-v_dim // 128) * 32
+    merge_threads = min(layout.merges, tokens) * heads * -(-v_dim // _MERGE_COLUMNS) * 32
     merge_places = _MERGE_RESIDENT * describe_gpu(q.device).multiprocessors
     merge_programs = min(-(-merge_threads // _MERGE_THREADS), merge_places)
 
@@ -188,13 +191,18 @@ def constants(variant: Variant) -> dict[str, int]:
         "STAGES": stages,
         "SHARED_BYTES": others + stages * stage_bytes,
         "ARGUMENT_BYTES": _ADDRESSES.size + _NUMBERS.size,
+        "SEGMENT_TOKENS": SEGMENT_TOKENS,
+        "SEGMENT_BITS": SEGMENT_BITS,
+        "THREADS": _THREADS,
+        "REGISTERS": _REGISTERS,
         "MERGE_THREADS": _MERGE_THREADS,
+        "MERGE_COLUMNS": _MERGE_COLUMNS,
     }
 
 
 @cache
 def build(variant: Variant) -> cuda.Binary:
-    formats = {name: n for name, n in (vars(tables) | vars(segments)).items() if name.isupper()}
+    formats = {name: n for name, n in vars(tables).items() if name.isupper()}
     lines = [f"constexpr int {name} = {n:d};" for name, n in (constants(variant) | formats).items()]
     lines.append(f'#define ELEMENT "{"bf16" if variant.dtype == torch.bfloat16 else "f16"}"')
     lines.append(f'#define FP8_FORMAT "{FP8_NAMES.get(variant.stored, "e4m3")}"')
@@ -206,8 +214,10 @@ def _load(variant: Variant, device: int) -> Kernels:
     """The device must be the current one."""
     binary, shared_bytes = build(variant), constants(variant)["SHARED_BYTES"]
     module = cuda.load(binary)
+    attending = cuda.Kernel(module, "attend_chains", _THREADS, shared_bytes)
+    attending.require_registers(_REGISTERS)
     return Kernels(
-        cuda.Kernel(module, "attend_chains", _THREADS, shared_bytes),
+        attending,
         cuda.Kernel(module, "merge_short", _MERGE_THREADS),
         cuda.Kernel(module, "merge_long", _MERGE_THREADS),
     )

@@ -193,5 +193,7 @@ def _fixed_recipe(geometry: Geometry, rules: Rules, capacity: Capacity, gpu: Gpu
     shape = tile_shapes(geometry, rules, gpu)[0] if gpu else twin_shape(rules)
     recipe = Recipe(geometry, rules, shape)
     if gpu and shape.hopper and fixed_layout(recipe, capacity, gpu).words > MAX_PLAN_WORDS:
-        return _fixed_recipe(geometry, rules, capacity, gpu._replace(hopper=False))  # longer steps
+        portable = _fixed_recipe(geometry, rules, capacity, gpu._replace(hopper=False))
+        if portable.shape.step_tokens > shape.step_tokens:  # and so it needs fewer steps
+            return portable
     return recipe

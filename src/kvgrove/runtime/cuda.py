@@ -1,6 +1,7 @@
 """Compiles CUDA C++ with NVRTC and launches it. PyTorch's CUDA builds bring all that this needs."""
 
 import ctypes
+import threading
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
@@ -15,6 +16,7 @@ _MAP_TYPES = {
     1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
 }
+_thread = threading.local()
 
 
 class Binary(NamedTuple):
@@ -96,10 +98,14 @@ class Kernel:
             return
         config = self._configs.get((programs, stream)) or self._configure(programs, stream)
         pointer = ctypes.c_char_p(arguments)
-        call = (config, self._function, ctypes.addressof(pointer), 0)
-        if driver.cuLaunchKernelEx(*call)[0]:
-            _enter_context()
-            _checked(driver.cuLaunchKernelEx(*call))
+        _enter_context()
+        _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))
+
+    def require_registers(self, count: int) -> None:
+        """Warps that trade registers would wait for ever, if they started with fewer."""
+        name = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS
+        if (found := _checked(driver.cuFuncGetAttribute(name, self._function))) != count:
+            raise RuntimeError(f"NVRTC gave a kernel {found} registers, not {count}; {_WAY_OUT}")
 
     def _configure(self, programs: int, stream: int) -> Any:
         early = driver.CUlaunchAttribute()
@@ -143,9 +149,12 @@ def tensor_map(
 
 def _enter_context() -> None:
     """A thread that has yet to launch anything has no context."""
+    if hasattr(_thread, "has_context"):
+        return
     if not int(_checked(driver.cuCtxGetCurrent())):
         handle = _checked(driver.cuDeviceGet(torch.cuda.current_device()))
         _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(handle))))
+    _thread.has_context = True
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

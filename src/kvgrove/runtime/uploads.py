@@ -19,7 +19,8 @@ def capturing(device: torch.device) -> bool:
 def stage(values: Tensor, device: torch.device) -> Tensor:
     """Host `values`, which are not pinned, in memory from which a copy to `device` need not wait.
 
-    Once that copy is queued, they may be changed or dropped. A graph can capture it.
+    Once that copy is queued, they may be changed or dropped. A graph that captures the copy
+    replays the values that they have now.
     """
     if device_type(device) != "cuda" or (
         values.nbytes <= _UNPINNED_BYTES and not capturing(device)

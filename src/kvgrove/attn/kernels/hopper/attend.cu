@@ -23,9 +23,9 @@
 #include "consumers.cuh"
 #include "merge.cuh"
 
-// Three groups of warps start with 168 registers each.
+// The first four warps give the consumers registers: as many as they can, where those are short.
 constexpr int COPYING_REGISTERS = SUM_CHUNKS <= 2 && !DETERMINISTIC ? 56 : 40;
-constexpr int CONSUMER_REGISTERS = (3 * 168 - COPYING_REGISTERS) / 2 / 8 * 8;
+constexpr int CONSUMER_REGISTERS = (3 * REGISTERS - COPYING_REGISTERS) / 2 / 8 * 8;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attend_chains(const __grid_constant__ Arguments a) {

@@ -171,6 +171,7 @@ struct Consumer {
   }
 
   // Zeroes the values that are not the turn's, or that a query that is alone does not see.
+  // Each group does so before its own products. The other's zeros then change nothing.
   void hide_other_values(const Turn& turn, Stage stage) const {
     int me = threadIdx.x % GROUP_THREADS, token = me / 2;  // and half of its row
     Step step = turn.steps[0];

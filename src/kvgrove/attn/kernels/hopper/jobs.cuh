@@ -25,8 +25,8 @@ struct Lane {
 struct Job {
   const int *band, *first_step;
   int steps, step_stride, start, stop;
-  bool alone;
-  bool was_unfit;  // if so, whether this warp is one that found the need
+  bool alone;      // whether this is a second try, for one query
+  bool was_unfit;  // whether this warp's results from the first were not finite, and so not stored
   bool is_final;
   int first_slot;  // if not, that which the band's first query would have
 
@@ -101,11 +101,11 @@ struct Turn {
   }
 };
 
-// Calls `work` for each item of the program's chain. It returns whether a result is not finite.
+// Calls `work` for each item of the program's chain. `work` says whether a result is not finite.
 //
 // Queries share a matrix product, and 0 x NaN is NaN. So such an item is run again, each query
 // alone with its own keys. A healthy one gets the bits that it would have had. The warps agree on
-// that only after every 32 items, so that the copies can run ahead.
+// that only after every 32 items, so that the copies can run ahead, and then go back over those.
 template <class Work>
 __forceinline__ void for_each_job(const Arguments& a, Work work) {
   int index = blockIdx.x / PROGRAMS_PER_ITEM, first = index;
@@ -115,7 +115,7 @@ __forceinline__ void for_each_job(const Arguments& a, Work work) {
       const int* item = a.plan + HEADER_WIDTH + index * ITEM_WIDTH;
       Job job(a, item, alone, unfit & bit);
       int stop = __ldg(item + ITEM_STOP);
-      if (alone && !meet_and_ask(EVERYONE, THREADS, job.was_unfit)) stop = 0;
+      if (alone && !meet_and_ask(EVERYONE, THREADS, job.was_unfit)) stop = 0;  // it was healthy
       for (; job.start < stop; job.start = job.stop) {
         job.stop = alone ? job.start + 1 : stop;
         if (work(job)) unfit |= bit;

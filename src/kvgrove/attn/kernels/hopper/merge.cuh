@@ -1,9 +1,9 @@
 // Combines the slots of each split query, in their order, as `merge_slots` does.
 
 constexpr int MERGE_WARPS = MERGE_THREADS / 32;
-constexpr int WARP_COLUMNS = 4 * 32;
-constexpr int HEAD_WARPS = (V_DIM + WARP_COLUMNS - 1) / WARP_COLUMNS;
+constexpr int HEAD_WARPS = (V_DIM + MERGE_COLUMNS - 1) / MERGE_COLUMNS;
 constexpr int QUERY_WARPS = Q_HEADS * HEAD_WARPS;
+static_assert(MERGE_COLUMNS == 4 * 32);
 
 // A thread's four columns of one head of one query.
 struct Merger {
@@ -13,7 +13,7 @@ struct Merger {
 
   explicit Merger(u32 warp)
       : head(warp % QUERY_WARPS / HEAD_WARPS),
-        column(warp % HEAD_WARPS * WARP_COLUMNS + threadIdx.x % 32 * 4) {}
+        column(warp % HEAD_WARPS * MERGE_COLUMNS + threadIdx.x % 32 * 4) {}
 
   // Each of the first threads brings one slot or -1, and works out its weight for all.
   template <int COUNT>

@@ -16,7 +16,7 @@ struct Arguments {      // `hopper.py` packs these
   const float* scale_tensors[2];  // of FP8 caches
   const int* plan;
 
-  i64 strides[3][2];
+  i64 strides[3][2];     // of q, q_pe and out: from token to token, and from head to head
   int scale_strides[2];  // from one head's to the next, or -1 if there is just a number
   float scale_numbers[2];
   int queries_at, merges_at, sources_at, steps_at, merges, tokens;
@@ -37,7 +37,7 @@ static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
 
 constexpr int GROUP_THREADS = 128;
 constexpr int CONSUMER_THREADS = 2 * GROUP_THREADS;
-constexpr int THREADS = CONSUMER_THREADS + GROUP_THREADS;
+static_assert(THREADS == CONSUMER_THREADS + GROUP_THREADS);
 constexpr int TURN_STEPS = CHUNK / STEP_TOKENS;  // a turn is the tokens of one chunk
 
 // A stage holds one turn: the chunks of the first cache, then those of the second.
