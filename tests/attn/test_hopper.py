@@ -19,7 +19,7 @@ if sys.platform != "linux":
     pytest.skip("needs NVRTC", allow_module_level=True)
 
 from kvgrove.attn import hopper, launch
-from kvgrove.runtime import cuda
+from kvgrove.runtime import driver, nvrtc
 
 BF16, E4M3, E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
 SMALL_HOPPER = shapes.Gpu(6, 228 * 1024, 90, hopper=True)  # whose programs get many items
@@ -84,7 +84,7 @@ def test_it_compiles_and_fits_with_its_products_asynchronous(model):
 def test_a_fault_in_the_source_is_reported(tmp_path):
     (tmp_path / "bad.cu").write_text("int x = missing;")
     with pytest.raises(RuntimeError, match=r'(?s)compile bad\.cu.*"missing" is undefined'):
-        cuda.compile_source(tmp_path / "bad.cu", {}, "sm_90a")
+        nvrtc.compile_source(tmp_path / "bad.cu", {}, "sm_90a")
 
 
 def test_a_binary_is_kept_on_disk_until_a_header_changes(tmp_path, monkeypatch):
@@ -92,12 +92,12 @@ def test_a_binary_is_kept_on_disk_until_a_header_changes(tmp_path, monkeypatch):
     main, header = tmp_path / "main.cu", tmp_path / "size.cuh"
     main.write_text('#include "size.cuh"\n__global__ void fill(int* at) { *at = SIZE; }')
     header.write_text("constexpr int SIZE = 1;")
-    first = cuda.compile_source(main, {}, "sm_90a")
+    first = nvrtc.compile_source(main, {}, "sm_90a")
     header.write_text("constexpr int SIZE = 2;")
-    assert cuda.compile_source(main, {}, "sm_90a").cubin != first.cubin
+    assert nvrtc.compile_source(main, {}, "sm_90a").cubin != first.cubin
     header.write_text("constexpr int SIZE = 1;")
-    monkeypatch.delattr(cuda, "_compile")
-    assert cuda.compile_source(main, {}, "sm_90a") == first
+    monkeypatch.delattr(nvrtc, "_compile")
+    assert nvrtc.compile_source(main, {}, "sm_90a") == first
 
 
 def test_a_planner_too_large_for_its_short_steps_takes_longer_ones():
@@ -113,20 +113,20 @@ def test_a_deterministic_planner_never_changes_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("version", "driver", "known"),
+    ("version", "newest", "known"),
     [
-        ((12, 4), 13000, False),
-        ((12, 6), 12020, True),
-        ((13, 1), 13000, True),
-        ((13, 0), 12080, False),
-        ((14, 0), 14000, False),
+        ((12, 4), 13, False),
+        ((12, 6), 12, True),
+        ((13, 1), 13, True),
+        ((13, 0), 12, False),
+        ((14, 0), 14, False),
     ],
 )
-def test_it_gives_way_under_other_compilers(monkeypatch, version, driver, known):
-    monkeypatch.setattr(cuda.driver, "cuDriverGetVersion", lambda: (0, driver))
+def test_it_gives_way_under_other_compilers(monkeypatch, version, newest, known):
+    monkeypatch.setattr(driver, "newest_cuda", lambda: newest)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.delenv("KVGROVE_HOPPER", raising=False)
-    monkeypatch.setattr(cuda.nvrtc, "nvrtcVersion", lambda: (0, *version))
+    monkeypatch.setattr(nvrtc.nvrtc, "nvrtcVersion", lambda: (0, *version))
     assert shapes._can_compile_cuda() == known
     monkeypatch.setenv("KVGROVE_HOPPER", "0")
     assert not shapes._can_compile_cuda()
@@ -222,3 +222,12 @@ def test_a_new_thread_can_repeat_a_call(gpu):
     expected, _ = scene.check(plan)
     with ThreadPoolExecutor(1) as pool:
         assert torch.equal(pool.submit(scene.run, plan).result()[0], expected)
+
+
+@pytest.mark.gpu
+def test_what_the_driver_refuses_is_named(gpu):
+    torch.zeros(1, device=gpu)
+    with pytest.raises(
+        RuntimeError, match=r"cuTensorMapEncodeTiled failed with CUDA_ERROR_INVALID"
+    ):
+        driver.tensor_map(1, 2, [64, 64], [128], [64, 8])

@@ -18,7 +18,7 @@ from kvgrove.attn.repeats import Addresses, Repeat
 from kvgrove.attn.segments import SEGMENT_BITS, SEGMENT_TOKENS
 from kvgrove.attn.shapes import HOPPER_FOLDED_DIM, NO_WINDOW, describe_gpu
 from kvgrove.cache.kernels.rows import FP8_NAMES
-from kvgrove.runtime import cuda
+from kvgrove.runtime import driver, nvrtc
 
 _SOURCE = Path(__file__).parent / "kernels" / "hopper" / "attend.cu"
 # The two parts of `Arguments` in `program.cuh`: addresses, and what a repeated call keeps.
@@ -49,9 +49,9 @@ class Variant(NamedTuple):
 
 
 class Kernels(NamedTuple):
-    attend: cuda.Kernel
-    merge_short: cuda.Kernel
-    merge_long: cuda.Kernel
+    attend: driver.Kernel
+    merge_short: driver.Kernel
+    merge_long: driver.Kernel
 
 
 def suits(call: Call, plan: Plan) -> bool:
@@ -148,7 +148,7 @@ def _mapper(
 
     @lru_cache(maxsize=1024)
     def describe(address: int) -> bytes:
-        return cuda.tensor_map(address, itemsize, sizes, (token, head, block), box)
+        return driver.tensor_map(address, itemsize, sizes, (token, head, block), box)
 
     return describe
 
@@ -201,23 +201,23 @@ def constants(variant: Variant) -> dict[str, int]:
 
 
 @cache
-def build(variant: Variant) -> cuda.Binary:
+def build(variant: Variant) -> nvrtc.Binary:
     formats = {name: n for name, n in vars(tables).items() if name.isupper()}
     lines = [f"constexpr int {name} = {n:d};" for name, n in (constants(variant) | formats).items()]
     lines.append(f'#define ELEMENT "{"bf16" if variant.dtype == torch.bfloat16 else "f16"}"')
     lines.append(f'#define FP8_FORMAT "{FP8_NAMES.get(variant.stored, "e4m3")}"')
-    return cuda.compile_source(_SOURCE, {"constants.cuh": "\n".join(lines)}, "sm_90a")
+    return nvrtc.compile_source(_SOURCE, {"constants.cuh": "\n".join(lines)}, "sm_90a")
 
 
 @cache
 def _load(variant: Variant, device: int) -> Kernels:
     """The device must be the current one."""
     binary, shared_bytes = build(variant), constants(variant)["SHARED_BYTES"]
-    module = cuda.load(binary)
-    attending = cuda.Kernel(module, "attend_chains", _THREADS, shared_bytes)
+    module = driver.load(binary.cubin)
+    attending = driver.Kernel(module, "attend_chains", _THREADS, shared_bytes)
     attending.require_registers(_REGISTERS)
     return Kernels(
         attending,
-        cuda.Kernel(module, "merge_short", _MERGE_THREADS),
-        cuda.Kernel(module, "merge_long", _MERGE_THREADS),
+        driver.Kernel(module, "merge_short", _MERGE_THREADS),
+        driver.Kernel(module, "merge_long", _MERGE_THREADS),
     )

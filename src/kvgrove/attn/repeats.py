@@ -13,7 +13,7 @@ from torch import Tensor
 from kvgrove.runtime.environment import backend_choice
 
 MAX_REMEMBERED = 16  # for one plan
-_PLAIN = (float, int, bool, type(None))
+_PLAIN = frozenset((float, int, bool, type(None)))
 
 
 # Of q, K, V, MLA's two rotary parts, out, the LSE, the scratch space, the sinks, the two FP8 scales
@@ -80,11 +80,13 @@ def describe(arguments: Sequence[object], return_lse: bool) -> Hashable | None:
     """
     traits: list[object] = [backend_choice(), bool(return_lse)]
     for each in arguments:
-        if type(each) in _PLAIN:
-            traits += type(each), each
+        if each is None:
+            traits.append(None)
         elif isinstance(each, Tensor) and each.is_cuda:
             traits += each.shape, each.stride(), each.dtype, each.get_device(), each.data_ptr() % 16
+        elif type(each) in _PLAIN:
+            traits += type(each), each
         else:
             return None
-    scale, softcap = arguments[-6:-4]
+    scale, softcap = arguments[-6], arguments[-5]
     return tuple(traits) if type(scale) in _PLAIN and type(softcap) in _PLAIN else None

@@ -91,7 +91,7 @@ def _can_compile_cuda() -> bool:
     if interpreting() or not hopper_allowed():
         return False
     try:
-        return bool(import_module("kvgrove.runtime.cuda").compiler_is_usable())
+        return bool(import_module("kvgrove.runtime.nvrtc").compiler_is_usable())
     except ImportError:
         return False
 

@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       stage.empty().init(CONSUMER_THREADS / 32);
     }
     QueryBuffer().full().init(HELPER_THREADS);
-    QueryBuffer().empty().init(CONSUMER_THREADS / 32);
+    QueryBuffer().empty().init(CONSUMER_THREADS);
     publish_shared();
   }
   __syncthreads();

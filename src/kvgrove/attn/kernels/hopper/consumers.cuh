@@ -116,7 +116,6 @@ struct Consumer {
 #pragma unroll
     for (int k = 0; k < 4 * KEY_CHUNKS; ++k)
       queries[k] = load_operand(shared::queries(first_lane(group)) + piece_at(row, 2 * k + half));
-    __syncwarp();
   }
 
   void start_scores(Stage stage) {

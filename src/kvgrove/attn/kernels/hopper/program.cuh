@@ -80,19 +80,23 @@ struct Ring {
 
   void await_empty() const { empty().wait(lap ^ 1); }
 
-  void release() const {
-    if (threadIdx.x % 32 == 0) empty().arrive();
-  }
-
   void advance() {
     if (++index == COUNT) index = 0, lap ^= 1;
   }
 };
 
-using QueryBuffer = Ring<STAGES, 1>;
+struct QueryBuffer : Ring<STAGES, 1> {
+  // Each thread has read queries of its own.
+  void release() const { empty().arrive(); }
+};
 
 struct Stage : Ring<0, STAGES> {
   u32 chunk(int number) const { return shared::at((index * STAGE_CHUNKS + number) * CHUNK_BYTES); }
+
+  // One thread speaks for its warp, whose products have ended.
+  void release() const {
+    if (threadIdx.x % 32 == 0) empty().arrive();
+  }
 };
 
 // A box of FP8 is as wide as two chunks. It lands in the last of them, and is widened in place.
