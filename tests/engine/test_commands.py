@@ -180,14 +180,18 @@ def test_so_has_a_tokenizer_whose_download_fails(generate, monkeypatch):
     assert re.search("cannot get the tokenizer .* connection was lost", outcome.err)
 
 
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_benchmark_reports_every_contender(kvgrove_command, tmp_path, place):
+@pytest.mark.parametrize(
+    ("place", "samples"), [("cpu", 3), pytest.param("cuda", 192, marks=pytest.mark.gpu)]
+)
+def test_the_benchmark_reports_every_contender(kvgrove_command, tmp_path, place, samples):
+    """A GPU shares only once it has more rows than multiprocessors to read them."""
     path = tmp_path / "figures.json"
-    outcome = kvgrove_command("bench", "generate", *TOY, "--device", place, "--json", path)
+    options = ("-n", samples, "--device", place, "--json", path)
+    outcome = kvgrove_command("bench", "generate", *TOY, *options)
     assert outcome.code == 0, outcome.err
     figures = json.loads(path.read_text())["results"]
     ours, unshared = figures["kvgrove"], figures["unshared"]
-    assert ours["tokens_per_second"] * ours["seconds"] == pytest.approx(2 * 3 * 6)
+    assert ours["tokens_per_second"] * ours["seconds"] == pytest.approx(2 * samples * 6)
     assert ours["reads_saved"] > 0.5
     assert unshared["reads_saved"] == 0
     assert f"generate_batch: {figures['speedup_over_transformers']:.2f}x" in outcome.out
