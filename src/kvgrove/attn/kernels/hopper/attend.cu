@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (Stage stage; stage.lap == 0; stage.advance()) {
       if (FP8) stage.full().init(HELPER_THREADS);
       stage.landed().init(2);
-      stage.empty().init(CONSUMER_THREADS / 32);
+      stage.empty().init(CONSUMER_THREADS);
     }
     QueryBuffer().full().init(HELPER_THREADS);
     QueryBuffer().empty().init(CONSUMER_THREADS);

@@ -62,7 +62,7 @@ struct Consumer {
     u32 fresh = DETERMINISTIC ? __ballot_sync(ALL_THREADS, turns.starts_segment()) : 0;
     u32 overlapped = OVERLAPS ? mine & ~ragged & ~fresh : 0;
 
-    for (int i = 0; i < count; ++i, stage.release(), stage.advance()) {
+    for (int i = 0; i < count; stage.release(ragged >> i & 1), ++i, stage.advance()) {
       stage.await_full();
       if (!(mine >> i & 1)) continue;
       if (ragged >> i & 1) hide_other_values(turns.of_thread(i), stage);
@@ -89,7 +89,7 @@ struct Consumer {
         // The branch also keeps the assembler from moving the second wait up, before the weighing.
         if (state.has_decayed()) await_sums(), state.apply_decay();
         await_sums();
-        last.release();
+        last.release(ragged >> (i - 1) & 1);
         weights.round(scores);
       }
       start_sums(stage);

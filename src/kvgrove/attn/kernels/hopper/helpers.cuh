@@ -84,6 +84,7 @@ inline void help(const Arguments& a) {
     buffer.advance();
 
     for (int turn = 0; FP8 && turn < job.turns(); ++turn, stage.advance()) {
+      stage.await_empty();  // which landing implies, but racecheck cannot follow the copy engine
       stage.landed().wait(stage.lap);
       widen_cache<FIRST_CHUNKS>(stage.chunk(0));
       widen_cache<SECOND_CHUNKS>(stage.chunk(FIRST_CHUNKS));

@@ -93,9 +93,10 @@ struct QueryBuffer : Ring<STAGES, 1> {
 struct Stage : Ring<0, STAGES> {
   u32 chunk(int number) const { return shared::at((index * STAGE_CHUNKS + number) * CHUNK_BYTES); }
 
-  // One thread speaks for its warp, whose products have ended.
-  void release() const {
-    if (threadIdx.x % 32 == 0) empty().arrive();
+  // One thread speaks for its warp, unless each has written where the helpers will.
+  void release(bool written) const {
+    if (FP8 && written) empty().arrive();
+    else if (threadIdx.x % 32 == 0) empty().arrive(32);
   }
 };
 
