@@ -73,13 +73,13 @@ def from_git(tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("git"), f"git+{ROOT.as_uri()}", without=["triton"])
 
 
-def test_the_wheel_is_pure_python_and_typed(wheel):
+def test_the_wheel_holds_only_sources_and_is_typed(wheel):
     assert wheel.name == f"kvgrove-{kvgrove.__version__}-py3-none-any.whl"
     with ZipFile(wheel) as archive:
         files = {name for name in archive.namelist() if ".dist-info/" not in name}
     source = ROOT / "src"
-    modules = {path.relative_to(source).as_posix() for path in source.rglob("*.py")}
-    assert files == {*modules, "kvgrove/py.typed"}
+    paths = (path for kind in ("py", "cu", "cuh") for path in source.rglob(f"*.{kind}"))
+    assert files == {"kvgrove/py.typed", *(path.relative_to(source).as_posix() for path in paths)}
 
 
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"])
