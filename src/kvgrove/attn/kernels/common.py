@@ -17,9 +17,14 @@ def held_width(dim: int) -> int:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """a @ b + acc. float32 is multiplied as float32, not as TF32."""
-    if INTERPRETED:  # it holds bfloat16 as raw bits, and cannot multiply them
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    if a.dtype == tl.float32:
+    if INTERPRETED:
+        # It holds bfloat16 as raw bits, and cannot multiply them. And on some processors NumPy
+        # rounds a row by its place in the matrix, so each row is a product of its own.
+        rows = a.to(tl.float32)[:, None, :]
+        copies = b.to(tl.float32)[None, :, :].broadcast_to(a.shape[0], b.shape[0], b.shape[1])
+        product = tl.dot(rows, copies, input_precision="ieee").reshape(a.shape[0], b.shape[1])
+        return product if acc is None else product + acc
+    elif a.dtype == tl.float32:
         return tl.dot(a, b, acc, input_precision="ieee")
     else:
         return tl.dot(a, b, acc)
