@@ -23,7 +23,7 @@
 #include "consumers.cuh"
 #include "merge.cuh"
 
-// The first four warps give the consumers registers: as many as they can, where those are short.
+// The first four warps give the consumers registers, and more where sums are wide or held twice.
 constexpr int COPYING_REGISTERS = SUM_CHUNKS <= 2 && !DETERMINISTIC ? 56 : 40;
 constexpr int CONSUMER_REGISTERS = (3 * REGISTERS - COPYING_REGISTERS) / 2 / 8 * 8;
 
