@@ -27,24 +27,10 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    """Triton's interpreter patches its language anew for every call within a kernel, which takes a
-    third of its time. Once for each module in a launch is enough."""
-    if HAS_GPU or find_spec("triton") is None:
-        return
-    from triton.runtime import interpreter
+    if not HAS_GPU and find_spec("triton"):
+        from tests import interpreter
 
-    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
-
-    def patch_once(function):
-        if function.__module__ not in scopes:
-            scopes[function.__module__] = patch(function)
-        return scopes[function.__module__]
-
-    def launch_afresh(*args, **kwargs):
-        scopes.clear()
-        return launch(*args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+        interpreter.speed_up()
 
 
 def pytest_runtest_setup(item):
