@@ -7,7 +7,7 @@ from kvgrove.attn import native
 
 ENTRY = """
 from kvgrove.attn.native import native_entry
-from loops.inner import inner
+from loops.steps.inner import inner
 
 @native_entry
 def entry():
@@ -15,29 +15,31 @@ def entry():
 """
 INNER = """
 from kvgrove.attn.native import native
-from loops.constants import ANSWER
+from loops.formats import constants
 
 @native
 def inner():
-    return ANSWER
+    return constants.ANSWER
 """
 
 
 def test_the_cache_serves_until_a_file_that_an_entry_draws_on_changes(tmp_path, monkeypatch):
     package = tmp_path / "loops"
-    package.mkdir()
+    for folder in (package, package / "steps", package / "formats"):
+        folder.mkdir()
+        (folder / "__init__.py").touch()
     (package / "entry.py").write_text(ENTRY)
-    (package / "inner.py").write_text(INNER)
+    (package / "steps/inner.py").write_text(INNER)
     monkeypatch.syspath_prepend(tmp_path)
 
     def run_afresh(answer):
-        (package / "constants.py").write_text(f"ANSWER = {answer}")
+        (package / "formats/constants.py").write_text(f"ANSWER = {answer}")
         try:
             entry = import_module("loops.entry").entry
             return entry(), bool(entry.stats.cache_hits)
         finally:
-            native._digest.cache_clear()
-            for name in ("loops", "loops.entry", "loops.inner", "loops.constants"):
+            native._read.cache_clear()
+            for name in [name for name in sys.modules if name.partition(".")[0] == "loops"]:
                 del sys.modules[name]
 
     assert [run_afresh(answer) for answer in (1, 1, 22)] == [(1, False), (1, True), (22, False)]

@@ -4,12 +4,13 @@ Passing an array in or out of compiled code takes as long as a small batch's loo
 calls a few entries, and they call the rest.
 """
 
+import ast
 import inspect
-import re
 import sys
 from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -51,12 +52,25 @@ def native_entry(function: F) -> F:
         return cast(F, numba.njit(function, **_OPTIONS))
 
 
-@cache
 def _digest(module: str) -> str:
-    """Changes with the source of `module`, and of all that it imports from its package."""
-    source, package = inspect.getsource(sys.modules[module]), module.rpartition(".")[0]
-    imported = re.findall(rf"^from ({re.escape(package)}\.\w+) import", source, re.MULTILINE)
-    return sha256("".join([source, *map(_digest, imported)]).encode()).hexdigest()[:16]
+    """Changes with the source of `module`, and of all that it draws on in its top package."""
+    found, root = [module], module.partition(".")[0]
+    for name in found:
+        ours = (each for each in _read(name)[1] if each.partition(".")[0] == root)
+        found += sorted({each for each in ours if each in sys.modules} - {*found})
+    return sha256("".join(_read(name)[0] for name in found).encode()).hexdigest()[:16]
+
+
+@cache
+def _read(module: str) -> tuple[str, list[str]]:
+    """A module's source, and the full name of all that it imports, be that a module or not."""
+    source, names = Path(inspect.getfile(sys.modules[module])).read_text("utf-8"), []
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Import):
+            names += [each.name for each in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{node.module}", *(f"{node.module}.{each.name}" for each in node.names)]
+    return source, names
 
 
 @native_leaf
