@@ -62,3 +62,21 @@ def kvgrove_command(capsys):
         return Outcome(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def llama():
+    from tests.tiny import tiny  # transformers takes seconds to import
+
+    return tiny("llama")
+
+
+@pytest.fixture(scope="session")
+def folder(llama, tmp_path_factory):
+    """`llama` and a tokenizer, as `save_pretrained` leaves them."""
+    from tests.tiny import byte_tokenizer
+
+    path = tmp_path_factory.mktemp("llama")
+    llama.save_pretrained(path)
+    byte_tokenizer().save_pretrained(path)
+    return path

@@ -3,7 +3,7 @@ import torch
 
 import kvgrove as kg
 from kvgrove.engine import fusion
-from tests.engine.tiny import FAMILIES, VOCAB, logprob_errors, random_tokens, sampled, tiny
+from tests.tiny import FAMILIES, VOCAB, logprob_errors, random_tokens, sampled, tiny
 
 PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 COMMON = random_tokens(37)
@@ -12,7 +12,7 @@ PROMPTS = [COMMON + random_tokens(5, 1), COMMON + random_tokens(11, 2), [7]]
 
 def errors_of(model, prompts=PROMPTS, **params):
     llm = kg.LLM(model, num_blocks=32, max_num_batched_tokens=24, max_num_seqs=8)
-    for tensor in llm._runner.cache.tensors:
+    for tensor in llm._engine.runner.cache.tensors:
         tensor.fill_(torch.nan)
     results = llm.generate(prompts, sampled(**{"n": 2, "logprobs": VOCAB} | params))
     return logprob_errors(model, results)
@@ -49,7 +49,7 @@ def test_rotation_and_write_are_fused(family, monkeypatch):
 
 @pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3"])
 def test_deepseek_caches_only_latents(family):
-    cache = kg.LLM(tiny(family), num_blocks=4)._runner.cache
+    cache = kg.LLM(tiny(family), num_blocks=4)._engine.runner.cache
     assert [tensor[0, 0].numel() for tensor in cache.tensors] == [32, 32, 16, 16]
 
 

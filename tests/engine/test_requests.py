@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 
 import kvgrove as kg
 from kvgrove.engine.text import Transcript
-from tests.engine.tiny import END, VOCAB, byte_tokenizer, sampled, tiny, token_ids
+from tests.tiny import END, VOCAB, byte_tokenizer, sampled, tiny, token_ids
 
 CHAT = [{"role": "user", "content": "Hi"}]
 CHAT_TEXT = "user: Hi<end>assistant:"
@@ -203,4 +203,4 @@ def test_a_folder_may_have_no_tokenizer_and_another_dtype(llama, tmp_path):
     llama.save_pretrained(tmp_path)
     llm = kg.LLM(str(tmp_path), "bfloat16", "cpu")
     assert llm.get_tokenizer() is None
-    assert llm._runner.cache.keys[0].dtype == torch.bfloat16
+    assert llm._engine.runner.cache.keys[0].dtype == torch.bfloat16

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import kvgrove as kg
 from kvgrove.engine.graphs import DecodeGraphs
-from tests.engine.tiny import logprob_errors, random_tokens, sampled, tiny, token_ids
+from tests.tiny import logprob_errors, random_tokens, sampled, tiny, token_ids
 
 COMMON = random_tokens(21)
 PROMPTS = [COMMON + random_tokens(3, 1), [5], COMMON + random_tokens(9, 2), COMMON, COMMON[:8]]
@@ -36,7 +36,7 @@ def count_tokens(model):
 
 
 def holds_nothing(llm):
-    return llm._blocks.num_free_blocks == llm._blocks.num_blocks
+    return llm._engine.blocks.num_free_blocks == llm._engine.blocks.num_blocks
 
 
 @settings(max_examples=12)
@@ -95,7 +95,7 @@ def test_an_evicted_prefix_comes_back_from_the_host(place):
 def test_steps_padded_for_graphs_give_the_same_tokens(llama, alone, monkeypatch):
     monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call: call)
     llm = kg.LLM(llama, num_blocks=64, max_num_seqs=12)
-    llm._runner.graphs = graphs = DecodeGraphs(12)
+    llm._engine.runner.graphs = graphs = DecodeGraphs(12)
     assert token_ids(llm.generate(PROMPTS, PARAMS)) == alone
     assert {8, 4} <= set(graphs._replays)
 
@@ -119,7 +119,7 @@ def test_no_step_waits_for_the_gpu():
     llm = kg.LLM(tiny("llama").cuda())
     llm.generate(PROMPTS, PARAMS)
     llm.reset_prefix_cache()
-    launch = llm._runner.launch
+    launch = llm._engine.runner.launch
 
     def watched(work):
         torch.cuda.set_sync_debug_mode("error")
@@ -128,7 +128,7 @@ def test_no_step_waits_for_the_gpu():
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    llm._runner.launch = watched
+    llm._engine.runner.launch = watched
     assert len(llm.generate(PROMPTS, PARAMS)) == len(PROMPTS)
 
 

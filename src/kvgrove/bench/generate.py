@@ -4,7 +4,8 @@ import gc
 import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, pairwise
 from statistics import fmean
 from typing import Any
@@ -14,11 +15,13 @@ import torch
 import transformers
 from torch import Tensor
 
+from kvgrove.engine.core import Engine, EngineConfig
 from kvgrove.engine.graphs import DecodeGraphs, Forward
-from kvgrove.engine.llm import LLM
 from kvgrove.engine.outputs import RequestOutput
 from kvgrove.engine.params import SamplingParams
 from kvgrove.engine.planning import Planning
+from kvgrove.engine.prompts import Prompt
+from kvgrove.engine.requests import Request
 from kvgrove.engine.scheduler import Work
 from kvgrove.runtime.extras import require
 
@@ -114,29 +117,31 @@ class Contender:
         gc.collect()  # the last contender's cache
         self._model, self._seed = model, seed
         length = workload.prompt_tokens + max(workload.new_tokens, workload.prompts + 2)
-        self._llm = llm = LLM(model, seed=seed, max_num_seqs=workload.rows)
-        self._graphs = _TimedGraphs(workload.rows)
-        if llm._runner.graphs is not None:
-            llm._runner.graphs = self._graphs
-        shape = (llm._model.layers, model.device, llm._blocks.block_size, workload.rows, length)
-        if name == "unshared":
-            llm._runner.planning = Planning(*shape, share=False)
-        elif name == "flashinfer":
+        make_planning: Any = partial(Planning, share=name != "unshared")
+        if name == "flashinfer":
             from kvgrove.bench.flashinfer_decode import FlashInferPlanning
 
-            llm._runner.planning = FlashInferPlanning(*shape, dtype=model.dtype)
+            make_planning = partial(FlashInferPlanning, dtype=model.dtype)
+        self._graphs = graphs = _TimedGraphs(workload.rows)
+        self._engine = Engine(
+            model,
+            None,
+            EngineConfig(max_num_seqs=workload.rows),
+            lambda *shape, max_len: make_planning(*shape, min(max_len, length)),
+            lambda max_rows: graphs,
+        )
         self._warm_up(name, workload)
 
     def time(self, workload: Workload) -> Timing:
-        requests, before = self._requests(workload), self._llm.stats
+        requests, before = self._requests(workload), replace(self._engine.stats)
         self._graphs.marks.clear()
         start = time.perf_counter()
         ends = [
             (time.perf_counter(), event.num_decoding == workload.rows)
-            for event in self._llm._run(requests)
+            for event in self._engine.run(requests)
             if isinstance(event, Work)
         ]
-        seconds, after = time.perf_counter() - start, self._llm.stats
+        seconds, after = time.perf_counter() - start, self._engine.stats
         steps = [end - last for (last, was), (end, full) in pairwise(ends) if was and full]
         attended = after.attended_tokens - before.attended_tokens
         return Timing(
@@ -151,13 +156,13 @@ class Contender:
         """The most GPU memory taken outside the weights and the cache, CUDA's own included."""
         free, total = torch.cuda.mem_get_info()
         peak = total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
-        tensors = (*self._model.parameters(), *self._llm._runner.cache.tensors)
+        tensors = (*self._model.parameters(), *self._engine.runner.cache.tensors)
         return peak - sum(int(tensor.nbytes) for tensor in tensors)
 
     def profile(self, workload: Workload) -> list[tuple[str, float, float]]:
         """The name, start and end of all that the device runs in some full decode steps."""
         on_gpu, kinds = self._model.device.type == "cuda", torch.profiler.ProfilerActivity
-        events = self._llm._run(self._requests(workload))
+        events = self._engine.run(self._requests(workload))
         full = (e for e in events if isinstance(e, Work) and e.num_decoding == workload.rows)
         if next(full, None) is None:
             return []
@@ -171,11 +176,23 @@ class Contender:
         settled = ran[len(ran) // 4 :]  # starting the profiler drains the queue
         return [(event.name, event.time_range.start, event.time_range.end) for event in settled]
 
-    def _requests(self, workload: Workload) -> list[Any]:
-        self._llm.reset_prefix_cache()
+    def _requests(self, workload: Workload) -> list[Request]:
+        self._engine.reset_prefix_cache()
         params = SamplingParams(n=workload.samples, max_tokens=workload.new_tokens, ignore_eos=True)
         prompts = workload.draw_prompts(self._model.config.vocab_size, self._seed)
-        return self._llm._read_requests(prompts, params)
+        return self._as_requests(prompts, [params] * len(prompts))
+
+    def _as_requests(self, prompts: list[list[int]], params: list[SamplingParams]) -> list[Request]:
+        return [
+            Request(index, Prompt(None, prompt), own, own.max_tokens or 1, frozenset(), self._seed)
+            for index, (prompt, own) in enumerate(zip(prompts, params, strict=True))
+        ]
+
+    def _generate(
+        self, prompts: list[list[int]], params: list[SamplingParams]
+    ) -> list[RequestOutput]:
+        events = self._engine.run(self._as_requests(prompts, params))
+        return [event for event in events if isinstance(event, RequestOutput)]
 
     def _warm_up(self, name: str, workload: Workload) -> None:
         """The prompts end one by one, so that each size of graph is captured."""
@@ -185,7 +202,7 @@ class Contender:
             for index in range(workload.prompts)
         ]
         short = [prompt[:_WARM_UP_TOKENS] for prompt in prompts]
-        results = self._llm.generate(short, params, use_tqdm=False)
+        results = self._generate(short, params)
         error = max(_logprob_error(self._model, result) for result in (results[0], results[-1]))
         if not error <= (tolerance := _TOLERANCE[self._model.dtype]):
             raise ValueError(
@@ -193,7 +210,7 @@ class Contender:
                 f"{error:.2g} on average, and at most {tolerance} is allowed"
             )
         # Long prompts may need other kernels, alone and beside rows that decode.
-        self._llm.generate(prompts[:3], params[:3], use_tqdm=False)
+        self._generate(prompts[:3], params[:3])
         if self._model.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
 

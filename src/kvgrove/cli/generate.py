@@ -91,7 +91,7 @@ def generate(
 
 def _load(*args: Any, **settings: Any) -> "LLM":
     from kvgrove.engine.llm import LLM
-    from kvgrove.engine.loading import ModelUnavailableError, require_transformers
+    from kvgrove.models.loading import ModelUnavailableError, require_transformers
 
     try:
         if not sys.stderr.isatty():

@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.keys import as_tokens
-from kvgrove.engine.images import Picture, Vision
+from kvgrove.models.images import Picture, Vision
 
 _FORMS = ("prompt", "prompt_token_ids", "messages")
 _IMAGE_PARTS = ("image", "image_pil")

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kvgrove.blocks.arrays import Ids
 from kvgrove.engine.graphs import DecodeGraphs
-from kvgrove.engine.images import Vision
 from kvgrove.engine.memory import KVCache
 from kvgrove.engine.model import POSITIONS, SLOTS, TOKENS, PagedModel, pack_inputs
 from kvgrove.engine.outputs import Stats
@@ -17,6 +16,7 @@ from kvgrove.engine.planning import Planning
 from kvgrove.engine.requests import Sample
 from kvgrove.engine.sampling import Draw, draw_tokens, score_tokens
 from kvgrove.engine.scheduler import Work
+from kvgrove.models.images import Vision
 from kvgrove.runtime.uploads import upload_array
 
 Scored = tuple[list[int], list[float], int]  # one row of `Scores`

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kvgrove.cache_ops import reshape_and_cache_flash
-from kvgrove.engine.shadow import shadow
+from kvgrove.models.clone import clone
 
 _NAME = "kvgrove"
 
@@ -31,7 +31,7 @@ def paged_shadow(model: nn.Module) -> Any:
     from transformers import AttentionInterface
 
     AttentionInterface.register(_NAME, _paged_attention)
-    paged = shadow(model, _NAME)
+    paged = clone(model, _NAME)
     keep_latents(paged)
     return paged
 

@@ -8,8 +8,8 @@ from kvgrove.blocks.prefix_cache import PrefixCache
 from kvgrove.engine.memory import KVCache
 from kvgrove.engine.model import PagedModel, pack_inputs
 from kvgrove.engine.planning import Planning
-from kvgrove.engine.shadow import shadow
 from kvgrove.engine.survey import refusal
+from kvgrove.models.clone import clone
 from kvgrove.runtime.uploads import upload_array
 
 _ROWS = 4
@@ -31,7 +31,7 @@ def check_against_transformers(model: PagedModel, block_size: int) -> None:
 
     # Eager attention rounds its scores to the model's dtype, and SDPA leaves out soft caps.
     for attention in ("eager", "sdpa") if model.source._supports_sdpa else ("eager",):
-        reference = shadow(model.source, attention)
+        reference = clone(model.source, attention)
         logits = reference(
             upload_array(tokens, model.device), use_cache=False, return_dict=True
         ).logits

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvgrove.engine.memory import Layer
 from kvgrove.engine.seam import is_latent, keep_latents
-from kvgrove.engine.shadow import shadow
+from kvgrove.models.clone import clone
 
 _SURVEY = "kvgrove_survey"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -32,7 +32,7 @@ def survey(model: Any) -> list[Layer]:
     AttentionInterface.register(_SURVEY, _note_layer)
     AttentionMaskInterface.register(_SURVEY, _labelled_mask)
     layers: list[Layer] = []
-    probe = shadow(model, _SURVEY)
+    probe = clone(model, _SURVEY)
     keep_latents(probe)
     tokens = torch.zeros(1, 2, dtype=torch.int64, device=model.device)
     try:

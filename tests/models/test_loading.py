@@ -7,7 +7,7 @@ import torch
 
 import kvgrove as kg
 from kvgrove.engine.graphs import DecodeGraphs
-from tests.engine.tiny import logprob_errors, sampled, tiny
+from tests.tiny import logprob_errors, sampled, tiny
 
 
 def run(llm):
@@ -56,7 +56,7 @@ def test_the_engine_outlives_inference_mode(llama, monkeypatch):
     monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call: call)
     with torch.inference_mode():
         llm = kg.LLM(llama, max_num_seqs=2)
-        llm._runner.graphs = DecodeGraphs(2)
+        llm._engine.runner.graphs = DecodeGraphs(2)
         run(llm)
     assert logprob_errors(llama, run(llm)).max() < 1e-4
 

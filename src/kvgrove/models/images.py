@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvgrove.blocks.arrays import Ids
-from kvgrove.engine.shadow import shadow
+from kvgrove.models.clone import clone
 from kvgrove.rope.positions import mrope_positions
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_tensor
 from kvgrove.runtime.extras import require
@@ -39,7 +39,7 @@ class Vision:
     """A model's image processor and vision tower."""
 
     def __init__(self, model: Any) -> None:
-        self._model = shadow(model)
+        self._model = clone(model)
         self._token: int = model.config.image_token_id
         vision = model.config.vision_config
         self._merge: int = vision.spatial_merge_size

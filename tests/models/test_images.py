@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 
 import kvgrove as kg
-from tests.engine.tiny import (
+from tests.tiny import (
     IMAGE,
     VISION_START,
     byte_tokenizer,

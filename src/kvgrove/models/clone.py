@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 
-def shadow(model: nn.Module, attention: str | None = None) -> Any:
+def clone(model: nn.Module, attention: str | None = None) -> Any:
     """A copy of the modules and configs, in eval mode, that shares the model's weights.
 
     It shares the very tables that hold them, so it also follows a weight that is replaced.

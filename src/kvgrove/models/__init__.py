@@ -1,0 +1,1 @@
+"""Adapts a transformers model to packed rows. Knows no cache and no scheduler."""
