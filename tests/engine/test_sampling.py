@@ -36,6 +36,23 @@ def test_tokens_come_as_often_as_they_should(settings, weights):
     assert ((seen - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
 
 
+@pytest.mark.parametrize(
+    ("weights", "settings", "nucleus"),
+    [
+        ([1] * 8, {"top_p": 0.3}, {0, 1, 2}),
+        ([1] * 8, {"top_p": 0.25}, {0, 1}),
+        ([1, 2, 2, 2], {"top_p": 1e-60}, {1}),
+        ([1, 1, 4, 1, 1], {"top_p": 0.7}, {2, 0, 1}),
+        ([1, 2, 2, 2, 2], {"top_k": 2, "top_p": 0.6}, {1, 2, 3}),
+    ],
+    ids=str,
+)
+def test_top_p_cuts_by_rank_and_then_by_id(weights, settings, nucleus, device):
+    draws = [Draw(0, kg.SamplingParams(**settings), stream, 0) for stream in range(16)]
+    logits = torch.tensor([weights], device=device).log()
+    assert set(draw_tokens(logits, draws).tolist()) == nucleus
+
+
 def test_a_large_flat_vocabulary_is_covered_evenly():
     draws = [Draw(0, kg.SamplingParams(), 7, number) for number in range(2048)]
     tokens = draw_tokens(torch.zeros(1, 2048), draws)
@@ -46,6 +63,7 @@ def test_a_large_flat_vocabulary_is_covered_evenly():
 def test_a_draw_is_the_same_on_each_backend_and_in_any_batch(dtype, device, monkeypatch):
     vocab_size = 128_256 if device.type == "cuda" else 5001
     logits = (2 * torch.randn(3, vocab_size, generator=torch.Generator().manual_seed(0))).to(dtype)
+    logits[2] = logits[2].round().clamp(max=2)  # many ties, at the peak too
     logits[:, ::3] = -torch.inf
     draws = [
         Draw(row, kg.SamplingParams(**settings), 2**63 + index, row)
@@ -62,6 +80,14 @@ def test_rows_that_are_not_finite_are_marked(device):
     logits = torch.tensor([[0, nan, 1], [0, inf, 1], [-inf] * 3, [-inf, 0, -inf]], device=device)
     draws = [Draw(row, kg.SamplingParams(top_p=0.5), 0, 0) for row in range(4)]
     assert draw_tokens(logits, draws).tolist() == [NOT_FINITE] * 3 + [1]
+
+
+def test_a_field_that_does_not_exist_cannot_be_set():
+    params = kg.SamplingParams()
+    params.max_tokens = 2
+    with pytest.raises(AttributeError, match=r"no max_new_tokens; .* max_tokens"):
+        params.max_new_tokens = 2
+    assert params == kg.SamplingParams(max_tokens=2)
 
 
 def draw_from_llama(capability):

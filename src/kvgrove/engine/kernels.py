@@ -30,15 +30,18 @@ def draw_rows(
     scale = 1 / tl.where(temperature > 0, temperature, 1.0)
 
     peaks = tl.full([BLOCK], -_INF, tl.float32)
+    firsts = tl.zeros([BLOCK], tl.int32)
     for start in range(0, VOCAB, BLOCK):
-        _, x = _read(row, start, VOCAB, BLOCK)
+        ids, x = _read(row, start, VOCAB, BLOCK)
+        firsts = tl.where(x > peaks, ids, firsts)
         peaks = tl.maximum(peaks, tl.where(x == x, x, _INF))
     peak = tl.max(peaks)
+    first = tl.min(tl.where(peaks == peak, firsts, VOCAB))  # in rank: every nucleus holds it
 
-    # A winner outside the nucleus rules out all that are no likelier. The first winner inside it
+    # A winner outside the nucleus rules out all that rank behind it. The first winner inside it
     # has beaten the whole nucleus, so it is the token that a sort would have led to.
     token = tl.full([], -1, tl.int32)
-    ruled_out = tl.full([], -_INF, tl.float32)
+    logit = tl.full([], -_INF, tl.float32)
     searching = tl.abs(peak) < _INF
     while searching:
         best = tl.full([BLOCK], -_INF, tl.float32)
@@ -46,19 +49,19 @@ def draw_rows(
         for start in range(0, VOCAB, BLOCK):
             ids, x = _read(row, start, VOCAB, BLOCK)
             score = (x - peak) * scale + tl.where(temperature > 0, _gumbel(key, ids), 0.0)
-            better = (x >= least) & (x > ruled_out) & (score > best)
+            better = (x >= least) & _ahead(x, ids, logit, token) & (score > best)
             best, winners = tl.where(better, score, best), tl.where(better, ids, winners)
         token = tl.min(tl.where(best == tl.max(best), winners, VOCAB))
-        ruled_out = tl.load(row + token).to(tl.float32)
-        searching = (top_p < 1) & (ruled_out < peak)
+        logit = tl.load(row + token).to(tl.float32)
+        searching = (top_p < 1) & (token != first)
         if searching:
-            total, likelier = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+            total, ahead = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
             for start in range(0, VOCAB, BLOCK):
-                _, x = _read(row, start, VOCAB, BLOCK)
+                ids, x = _read(row, start, VOCAB, BLOCK)
                 mass = tl.where(x >= least, tl.exp((x - peak) * scale), 0.0)
                 total += mass
-                likelier += tl.where(x > ruled_out, mass, 0.0)
-            searching = tl.sum(likelier) >= top_p * tl.sum(total)
+                ahead += tl.where(_ahead(x, ids, logit, token), mass, 0.0)
+            searching = tl.sum(ahead) >= top_p * tl.sum(total)
     tl.store(tokens + draw, token)
 
 
@@ -68,6 +71,12 @@ def _read(
 ) -> tuple[tl.tensor, tl.tensor]:
     ids = start + tl.arange(0, BLOCK)
     return ids, tl.where(ids < VOCAB, tl.load(row + ids, ids < VOCAB).to(tl.float32), -_INF)
+
+
+@triton.jit
+def _ahead(x: tl.tensor, ids: tl.tensor, logit: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """Which of `ids` rank ahead of `token`: the likelier, and of equals the lower."""
+    return (x > logit) | ((x == logit) & (ids < token))
 
 
 @triton.jit

@@ -16,9 +16,10 @@ class SamplingParams:
     Args:
         n: samples for each prompt.
         temperature: 0 takes the likeliest token.
-        top_p: keeps the likeliest tokens until they hold this share of what `top_k` left.
+        top_p: keeps the likeliest tokens until they hold this share of what `top_k` left. Of
+            tokens that tie, the lower id comes first.
         top_k: keeps this many tokens, and any that tie with the last. 0 or -1 keeps all.
-        seed: fixes the random numbers of each sample, whatever else is in the batch.
+        seed: with the prompt, fixes each sample's random numbers, whatever else is in the batch.
         max_tokens: None goes on until the context or the cache is full.
         stop: strings that end a sample. The text is cut before the first.
         stop_token_ids: tokens that end a sample. They stay in `token_ids`, but not in the text.
@@ -57,11 +58,18 @@ class SamplingParams:
         self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
         if not all(isinstance(text, str) and text for text in self.stop):
             raise ValueError(f"stop must hold strings that are not empty, got {self.stop!r:.60}")
+        "".join(self.stop).encode()  # refuses a lone surrogate, which no tokenizer takes
         ids = _listed("stop_token_ids", self.stop_token_ids)
         self.stop_token_ids = [check_int("each of stop_token_ids", token, 0) for token in ids]
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in self.__dataclass_fields__:
+            known = ", ".join(self.__dataclass_fields__)
+            raise AttributeError(f"SamplingParams has no {name}; its fields are {known}")
+        super().__setattr__(name, value)
 
 
 def _listed(name: str, values: Any) -> list[Any]:

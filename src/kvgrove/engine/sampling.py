@@ -1,8 +1,8 @@
 """Drawing tokens from logits, on the device, without waiting for it.
 
 A draw takes the token whose logit is largest once Gumbel noise is added. The noise is a hash of the
-sample's seed, the draw's number and the token. So there is no random state to lose in a preemption,
-and rounding in the logits changes a draw only when two tokens all but tie.
+sample's stream, the draw's number and the token. So there is no random state to lose in a
+preemption, and rounding in the logits changes a draw only when two tokens all but tie.
 """
 
 import math
@@ -79,10 +79,11 @@ def draw_torch(logits: Tensor, sources: Tensor, settings: Tensor) -> Tensor:
     peak = x.amax(1, keepdim=True)
     scores = ((x - peak) / temperature.where(temperature > 0, 1)).masked_fill(x < least, -math.inf)
     if (top_p < 1).any():
-        ranked, order = x.sort(descending=True)
+        order = x.argsort(descending=True, stable=True)
         mass = scores.gather(1, order).exp().cumsum(1)
-        last = (mass[:, :-1] < top_p * mass[:, -1:]).sum(1, keepdim=True)
-        scores = scores.masked_fill((x < ranked.gather(1, last)) & (top_p < 1), -math.inf)
+        outside = (mass[:, :-1] >= top_p * mass[:, -1:]) & (top_p < 1)  # for each but the first
+        cut = torch.zeros_like(x, dtype=torch.bool).scatter_(1, order[:, 1:], outside)
+        scores = scores.masked_fill(cut, -math.inf)
     if temperature.any():
         scores += (temperature > 0) * _gumbel(keys[:, None], x.shape[1])
     tokens: Tensor = scores.argmax(1)
