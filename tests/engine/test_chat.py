@@ -59,6 +59,39 @@ def test_a_prompt_has_options_for_itself_alone(llm, options, text):
     assert texts(results) == [text, "user: Hi;>"]
 
 
+@pytest.mark.parametrize(("options", "text"), OPTIONS)
+def test_chat_takes_vllms_arguments(llm, options, text):
+    results = llm.chat(messages=[BEGUN, BEGUN], sampling_params=sampled(max_tokens=1), **options)
+    assert texts(results) == [text] * 2
+    assert [each.request_id for each in results] == ["0", "1"]
+
+
+def test_a_prompts_options_replace_the_calls(llm):
+    own = [{"continue_final_message": True}, {"tools": [], "chat_template_kwargs": {"mood": "!"}}]
+    results = llm.chat(
+        [{"messages": HI} | options for options in own],
+        sampled(max_tokens=1),
+        add_generation_prompt=True,
+        tools=TOOLS,
+        chat_template_kwargs={"mood": "?"},
+    )
+    assert texts(results) == [json.dumps(TOOLS) + "?user: Hi", "!user: Hi;>"]
+
+
+def test_a_string_is_a_users_message_to_chat(llm):
+    params = sampled(max_tokens=1)
+    results = llm.chat("Hi", params) + llm.chat(HI[0], params) + llm.chat(["Hi", HI], params)
+    assert texts(results) == ["user: Hi;>"] * 4
+    assert texts(llm.chat({"prompt": "Hi"}, params)) == ["Hi"]
+
+
+def test_a_tool_may_be_a_function(llm):
+    def fell():
+        """Fells a tree."""
+
+    assert '"name": "fell", "description": "Fells a tree."' in render(llm, HI, tools=[fell])
+
+
 def test_none_counts_as_left_out(llm):
     row = dict.fromkeys(["prompt", "messages", "prompt_token_ids", "tools", "multi_modal_data"])
     part = {"type": "text", "text": "Hi", "image": None}

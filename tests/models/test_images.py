@@ -1,3 +1,6 @@
+import base64
+import select
+import socket
 import sys
 
 import numpy as np
@@ -55,27 +58,100 @@ def test_a_missing_processor_or_package_is_named(tmp_path, monkeypatch):
         llm.generate(prompt)
 
 
-def test_images_come_as_objects_paths_or_parts_of_a_message(tmp_path):
-    processor = transformers.Qwen2VLImageProcessorPil(patch_size=2, min_pixels=16, max_pixels=400)
-    for part in (tiny("qwen2_vl"), byte_tokenizer(), processor):
-        part.save_pretrained(tmp_path)
-    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(12, 16, 3), dtype="uint8"))
-    image.save(path := tmp_path / "image.png")
-    text = "user: <vision><image>What?<end>assistant:"
-    content = [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]
-    ready = processor(images=[image], return_tensors="pt")
-    forms = [{"prompt": text, "multi_modal_data": {"image": x}} for x in (image, [path], ready)]
+@pytest.fixture(scope="module")
+def processor():
+    return transformers.Qwen2VLImageProcessorPil(patch_size=2, min_pixels=16, max_pixels=400)
 
-    llm = kg.LLM(tmp_path, device="cpu", block_size=4)
-    results = llm.generate([*forms, [{"role": "user", "content": content}]], sampled())
-    results += llm.generate(with_images(results[0].prompt_token_ids, image), sampled())
+
+@pytest.fixture(scope="module")
+def path(processor, tmp_path_factory):
+    """Of an image, beside a model."""
+    folder = tmp_path_factory.mktemp("qwen2_vl")
+    for part in (tiny("qwen2_vl"), byte_tokenizer(), processor):
+        part.save_pretrained(folder)
+    pixels = np.random.default_rng(0).integers(256, size=(12, 16, 3), dtype="uint8")
+    Image.fromarray(pixels).save(folder / "an image.png")
+    return folder / "an image.png"
+
+
+@pytest.fixture(scope="module")
+def llm(path):
+    return kg.LLM(path.parent, device="cpu", block_size=4)
+
+
+def asking(part):
+    return [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]
+
+
+def test_images_come_as_objects_paths_or_parts_of_a_message(llm, processor, path):
+    image, text = Image.open(path).convert("RGB"), "user: <vision><image>What?<end>assistant:"
+    data = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+    given = [image, [path], path.read_bytes(), processor(images=[image], return_tensors="pt")]
+    forms = [{"prompt": text, "multi_modal_data": {"image": each}} for each in given]
+    parts = [
+        {"type": "image_url", "image_url": {"url": u}} for u in (data, path.as_uri(), str(path))
+    ]
+    parts += [{"type": "image", "image": image}, {"type": "image_pil", "image_pil": image}]
+    parts += [{"type": "input_image", "image_url": data}, {"type": "image", "path": path}]
+    forms += map(asking, parts)
+    forms += [{"messages": asking({"type": "image"}), "multi_modal_data": {"image": image}}]
+
+    llm.reset_prefix_cache()
+    results = llm.generate(forms, sampled(max_tokens=4))
+    results += llm.generate(with_images(results[0].prompt_token_ids, image), sampled(max_tokens=4))
     assert results[0].prompt_token_ids.count(IMAGE) == 12
-    assert token_ids(results) == token_ids(results[:1]) * 5
-    assert [result.num_cached_tokens for result in results] == [0, 32, 32, 32, 32]
+    assert token_ids(results) == token_ids(results[:1]) * len(results)
+    assert [result.num_cached_tokens for result in results] == [0] + [32] * len(forms)
+
+
+def test_a_bad_image_is_named(llm, path):
+    def at(url):
+        return asking({"type": "image_url", "image_url": {"url": url}})
+
     for prompt, message in [
-        (with_images([1, 2], image), "one image placeholder .* got 0"),
-        (with_images([IMAGE], tmp_path / "config.json"), "cannot read the image"),
+        (with_images([1, 2], path), "one image placeholder .* got 0"),
+        (with_images([IMAGE], path.with_name("config.json")), "cannot read the image"),
         (with_images([IMAGE], {}), "image_grid_thw must be"),
+        (with_images([IMAGE], path) | {"mm_processor_kwargs": {"fps": 1}}, "kwargs may hold"),
+        (asking({"type": "image"}), "have no image"),
+        ("<vision><image>What?", "placeholder .* has no image"),
+        (at("data:image/png;base64,A"), "cannot read the image data:"),
     ]:
         with pytest.raises((TypeError, ValueError), match=f"prompt 0: .*{message}"):
             llm.generate(prompt)
+
+
+def test_an_image_is_never_downloaded(llm):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/tree.png"
+        with pytest.raises(ValueError, match=r"prompt 0: .* never downloaded"):
+            llm.generate(asking({"type": "image_url", "image_url": {"url": url}}))
+        assert select.select([server], [], [], 0)[0] == []
+
+
+def test_an_image_can_be_made_smaller(llm, path):
+    chat = asking({"type": "image", "image": path})
+    prompts = [chat, {"messages": chat, "mm_processor_kwargs": {"max_pixels": 400}}]
+    results = llm.chat(prompts, sampled(max_tokens=1), mm_processor_kwargs={"max_pixels": 48})
+    assert [result.prompt_token_ids.count(IMAGE) for result in results] == [2, 12]
+
+
+def test_a_processors_batch_gives_each_row_its_images(llm):
+    rows, pixels = [[1, *[IMAGE] * 24], [2], [3, *[IMAGE] * 4]], patches(0)
+    batch = {
+        "input_ids": torch.tensor([[0] * (25 - len(row)) + row for row in rows]),
+        "attention_mask": torch.tensor([[0] * (25 - len(row)) + [1] * len(row) for row in rows]),
+    }
+    pairs = zip(pixels["pixel_values"].split(96), pixels["image_grid_thw"].split(1), strict=True)
+    first, last = (dict(zip(pixels, pair, strict=True)) for pair in pairs)
+    alone = [with_images(rows[0], first), rows[1], with_images(rows[2], last)]
+    results = [llm.generate(prompts, sampled(max_tokens=4)) for prompts in (batch | pixels, alone)]
+    assert token_ids(results[0]) == token_ids(results[1])
+    with pytest.raises(ValueError, match="must hold 24 image placeholders"):
+        llm.generate(batch | first)
+
+
+def test_another_image_gets_other_noise(llm):
+    prompts = [with_images(TWO_IMAGES, patches(seed)) for seed in (0, 0, 1)]
+    same, again, other = token_ids(llm.generate(prompts, sampled(max_tokens=4, temperature=1e9)))
+    assert same == again != other

@@ -6,11 +6,12 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
+from kvgrove.engine.batches import list_prompts
 from kvgrove.engine.core import Engine, EngineConfig
 from kvgrove.engine.outputs import RequestOutput, Stats
 from kvgrove.engine.params import SamplingParams
 from kvgrove.engine.progress import progress_bar
-from kvgrove.engine.prompts import PromptReader, list_prompts
+from kvgrove.engine.prompts import PromptReader
 from kvgrove.engine.requests import Request
 from kvgrove.models.loading import Device, DType, end_tokens, load_model, load_tokenizer
 from kvgrove.runtime.scalars import check_int
@@ -90,7 +91,8 @@ class LLM:
 
         Args:
             prompts: one or a list. Each is text, token ids, chat messages, or a dict with `prompt`,
-                `prompt_token_ids` or `messages`, and perhaps `multi_modal_data`.
+                `prompt_token_ids` or `messages`, and perhaps `multi_modal_data` or the template's
+                arguments of `chat`. Or a tokenizer's batch, with its `attention_mask`.
             sampling_params: one for all prompts, or a list with one for each.
             use_tqdm: shows a progress bar, on a terminal.
             on_result: is called with each result as soon as it is complete.
@@ -104,10 +106,36 @@ class LLM:
         *,
         use_tqdm: bool = True,
         on_result: OnResult = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
+        tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """As `generate`, with variables for the chat template, such as `tools`."""
-        requests = self._read_requests(messages, sampling_params, chat_template_kwargs)
+        """As `generate`, but a string is a user's message. The other arguments are vLLM's.
+
+        Args:
+            chat_template: a template's text, or the name of one of the tokenizer's.
+            chat_template_content_format: whether the template gets each content as a "string", or
+                as a list of parts ("openai"). "auto" finds out which it reads.
+            add_generation_prompt: begins a reply. True, unless the last message is continued.
+            continue_final_message: leaves the last message open, for the model to go on with.
+            tools: JSON schemas, or functions with type hints and docstrings.
+            chat_template_kwargs: variables for the template, such as `enable_thinking`.
+            mm_processor_kwargs: `min_pixels` and `max_pixels`, for each image.
+        """
+        chat = {
+            "chat_template": chat_template,
+            "chat_template_content_format": chat_template_content_format,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+            "mm_processor_kwargs": mm_processor_kwargs,
+        }
+        requests = self._read_requests(messages, sampling_params, chat)
         return self._collect(requests, use_tqdm, on_result)
 
     def reset_prefix_cache(self) -> None:
@@ -132,9 +160,12 @@ class LLM:
         return [results[index] for index in range(len(requests))]
 
     def _read_requests(
-        self, prompts: Any, params: Params, variables: Mapping[str, Any] | None = None
+        self, prompts: Any, params: Params, chat: Mapping[str, Any] | None = None
     ) -> list[Request]:
-        listed = list_prompts(prompts)
+        engine = self._engine
+        engine.refresh()
+        model, vision = engine.model, engine.vision
+        listed = list_prompts(prompts, self._pad_token(), vision)
         if not isinstance(params, Sequence):
             params = [SamplingParams() if params is None else params] * len(listed)
         if len(params) != len(listed):
@@ -142,12 +173,11 @@ class LLM:
                 f"sampling_params must be one, or one for each of the {len(listed)} prompts, "
                 f"got {len(params)}"
             )
-        engine, requests = self._engine, []
-        engine.refresh()
-        reader = PromptReader(self._tokenizer, engine.vision, engine.model.vocab_size)
+        reader = PromptReader(self._tokenizer, vision, model.vocab_size, model.max_len, chat)
+        requests = []
         for index, pair in enumerate(zip(listed, params, strict=True)):
             try:
-                requests.append(self._read_request(reader, index, *pair, variables or {}))
+                requests.append(self._read_request(reader, index, *pair))
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"prompt {index}: {error}") from None
@@ -156,13 +186,16 @@ class LLM:
             request.seed = self._seeds.getrandbits(64) if seed is None else seed
         return requests
 
+    def _pad_token(self) -> int | None:
+        """A tokenizer without one is usually made to pad with its end token."""
+        tokenizer = self._tokenizer
+        if tokenizer is None:
+            return getattr(self._engine.model.config, "pad_token_id", None)
+        pad: int | None = tokenizer.pad_token_id
+        return tokenizer.eos_token_id if pad is None else pad
+
     def _read_request(
-        self,
-        reader: PromptReader,
-        index: int,
-        given: Any,
-        params: SamplingParams,
-        variables: Mapping[str, Any],
+        self, reader: PromptReader, index: int, given: Any, params: SamplingParams
     ) -> Request:
         if not isinstance(params, SamplingParams):
             raise TypeError(f"sampling_params must be SamplingParams, got {type(params).__name__}")
@@ -173,7 +206,7 @@ class LLM:
         if params.stop and self._tokenizer is None:
             raise ValueError("stop strings need a tokenizer: pass tokenizer= to LLM")
 
-        prompt = reader.read(given, variables)
+        prompt = reader.read(given)
         length, capacity = len(prompt.tokens), self._engine.capacity
         if length >= model.max_len:
             raise ValueError(

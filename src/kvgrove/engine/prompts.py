@@ -2,16 +2,19 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from functools import partial
 from typing import Any
 
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.keys import as_tokens
+from kvgrove.engine.batches import encoded_rows, is_encoded
 from kvgrove.engine.chat import CHAT_OPTIONS, ChatRenderer, template_arguments
+from kvgrove.engine.encoding import encode
 from kvgrove.engine.messages import is_message, without_none
 from kvgrove.models.images import Picture, Vision
 
 _FORMS = ("prompt", "prompt_token_ids", "messages")
+_IMAGE_OPTIONS = ("multi_modal_data", "mm_processor_kwargs")
 
 
 @dataclass(eq=False)
@@ -23,32 +26,38 @@ class Prompt:
     delta: int = 0  # a later token's position, less its index
 
 
-def list_prompts(prompts: Any) -> list[Any]:
-    """One prompt, or several, as a list."""
-    if isinstance(prompts, str | bytes | Mapping):
-        return [prompts]
-    if not isinstance(prompts, Iterable):
-        raise TypeError(f"prompts must be a prompt or a list of them, got {type(prompts).__name__}")
-    listed = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
-    is_one = listed and (isinstance(listed[0], Integral) or is_message(listed[0]))
-    return [listed] if is_one else listed
-
-
 class PromptReader:
-    def __init__(self, tokenizer: Any, vision: Vision | None, vocab_size: int) -> None:
-        self._tokenizer, self._vision, self._vocab_size = tokenizer, vision, vocab_size
-        self._chats = ChatRenderer(tokenizer)
+    """Reads the prompts of one call.
 
-    def read(self, prompt: Any, variables: Mapping[str, Any]) -> Prompt:
-        """`variables` are for the chat template."""
-        fields = _fields(prompt)
+    Args:
+        chat: the arguments of `LLM.chat`, if that is the call. A prompt's own replace them.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        vision: Vision | None,
+        vocab_size: int,
+        max_len: int,
+        chat: Mapping[str, Any] | None,
+    ) -> None:
+        self._vision, self._vocab_size, self._chat = vision, vocab_size, chat or {}
+        self._encode = partial(encode, tokenizer, max_len=max_len)
+        self._renderer, self._arguments = ChatRenderer(tokenizer), template_arguments(self._chat)
+
+    def read(self, prompt: Any) -> Prompt:
+        if self._chat and isinstance(prompt, str):
+            prompt = {"role": "user", "content": prompt}
+        if is_encoded(prompt):
+            prompt, *others = encoded_rows(prompt, self._vision)
+            if others:
+                raise ValueError(f"its input_ids must be one row, got {1 + len(others)}")
+        fields = _fields([prompt] if is_message(prompt) else prompt)
         text, images = fields.get("prompt"), _attached_images(fields.get("multi_modal_data"))
         if "messages" in fields:
-            shared = template_arguments({"chat_template_kwargs": variables})
-            text, inline = self._chats.render(
-                fields["messages"], shared | template_arguments(fields)
-            )
-            tokens, images = self._encode(text, add_special_tokens=False), _either(inline, images)
+            arguments = self._arguments | template_arguments(fields)
+            text, inline = self._renderer.render(fields["messages"], arguments)
+            images, tokens = _either(inline, images), self._encode(text, add_special_tokens=False)
         elif "prompt_token_ids" in fields:
             tokens = as_tokens(fields["prompt_token_ids"]).tolist()
         else:
@@ -59,30 +68,22 @@ class PromptReader:
         if (largest := max(tokens)) >= self._vocab_size:
             raise ValueError(f"its tokens must be below {self._vocab_size:,}, got {largest:,}")
         if images is None:
+            if self._vision is not None and self._vision.token in tokens:
+                raise ValueError(f"its image placeholder (token {self._vision.token}) has no image")
             return Prompt(text, tokens)
         if self._vision is None:
             raise ValueError("it has images, which only Qwen2-VL and Qwen2.5-VL can take")
-        return Prompt(text, *self._vision.place(tokens, images))
-
-    def _encode(self, text: Any, add_special_tokens: bool) -> list[int]:
-        if not isinstance(text, str):
-            raise TypeError(f"its text must be a string, got {type(text).__name__}")
-        if not text:
-            return []
-        if self._tokenizer is None:
-            raise ValueError("text needs a tokenizer: pass tokenizer= to LLM, or give token ids")
-        text.encode()  # a lone surrogate gets a clearer error here than in the tokenizer
-        tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return list(tokens)
+        options = fields.get("mm_processor_kwargs", self._chat.get("mm_processor_kwargs"))
+        return Prompt(text, *self._vision.place(tokens, images, options or {}))
 
 
 def _fields(prompt: Any) -> dict[str, Any]:
     fields = without_none(prompt) if isinstance(prompt, Mapping) else {_form_of(prompt): prompt}
     forms = [form for form in _FORMS if form in fields]
-    if not forms or set(fields) - {*_FORMS, *CHAT_OPTIONS, "multi_modal_data"}:
+    if not forms or set(fields) - {*_FORMS, *_IMAGE_OPTIONS, *CHAT_OPTIONS}:
         raise ValueError(
-            f"its keys must be one of {', '.join(_FORMS)}, and perhaps multi_modal_data or, with "
-            f"messages, {', '.join(CHAT_OPTIONS)}; got {list(fields)!r:.80}"
+            f"its keys must be one of {', '.join(_FORMS)}, and any of "
+            f"{', '.join(_IMAGE_OPTIONS + CHAT_OPTIONS)}; got {list(fields)!r:.80}"
         )
     if "messages" in forms and len(forms) > 1:
         raise ValueError(f"it must have one of {' and '.join(forms)}, got both")

@@ -6,7 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
+from io import BytesIO
+from itertools import accumulate, pairwise
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname, urlopen
 
 import torch
 from torch import Tensor
@@ -16,6 +20,9 @@ from kvgrove.models.clone import clone
 from kvgrove.rope.positions import mrope_positions
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_tensor
 from kvgrove.runtime.extras import require
+from kvgrove.runtime.scalars import check_int
+
+_EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
 @dataclass(eq=False)
@@ -40,38 +47,57 @@ class Vision:
 
     def __init__(self, model: Any) -> None:
         self._model = clone(model)
-        self._token: int = model.config.image_token_id
+        self.token: int = model.config.image_token_id
         vision = model.config.vision_config
         self._merge: int = vision.spatial_merge_size
         self._patch_width = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
 
-    def place(self, tokens: list[int], images: Any) -> tuple[list[int], list[Picture], Ids, int]:
+    def place(
+        self, tokens: list[int], images: Any, options: Any
+    ) -> tuple[list[int], list[Picture], Ids, int]:
         """The tokens with a run of placeholders for each image, the images, and `mrope_positions`.
 
         `images` is one, a list, or the processor's `pixel_values` and `image_grid_thw`. The tokens
-        may hold one placeholder for each image, or the whole runs already.
+        may hold one placeholder for each image, or the whole runs already. `options` are vLLM's
+        `mm_processor_kwargs`.
         """
-        patches, grids = self._preprocess(images)
+        patches, grids = self._preprocess(images, options)
         sizes = grids.prod(1).tolist()
-        check_tensor("pixel_values", patches, (sum(sizes), self._patch_width), FLOAT_DTYPES)
         lengths = [size // self._merge**2 for size in sizes]
-        if (found := tokens.count(self._token)) == len(lengths):
+        if (found := tokens.count(self.token)) == len(lengths):
             runs = iter(lengths)
-            tokens = [t for t in tokens for _ in range(next(runs) if t == self._token else 1)]
+            tokens = [t for t in tokens for _ in range(next(runs) if t == self.token else 1)]
         elif found != sum(lengths):
             raise ValueError(
-                f"it must hold one image placeholder (token {self._token}) for each of its "
+                f"it must hold one image placeholder (token {self.token}) for each of its "
                 f"{len(lengths)} images, got {found}"
             )
         positions, delta = mrope_positions(
-            tokens, image_token_id=self._token, image_grid_thw=grids, spatial_merge_size=self._merge
+            tokens, image_token_id=self.token, image_grid_thw=grids, spatial_merge_size=self._merge
         )
         pictures, end = [], 0
         for length, own, grid in zip(lengths, patches.split(sizes), grids, strict=True):
-            start = tokens.index(self._token, end)
+            start = tokens.index(self.token, end)
             pictures.append(Picture(start, length, own.detach().cpu(), grid[None]))
             end = start + length
         return tokens, pictures, positions.numpy(), delta
+
+    def split(self, rows: list[list[int]], images: Any) -> list[dict[str, Tensor] | None]:
+        """Each row's share of the `pixel_values` and `image_grid_thw` of a processor's batch."""
+        patches, grids = self._preprocess(images, {})
+        bounds = [0, *accumulate(row.count(self.token) * self._merge**2 for row in rows)]
+        ends = grids.prod(1).cumsum(0)
+        if bounds[-1] != len(patches):
+            raise ValueError(
+                f"input_ids must hold {len(patches) // self._merge**2:,} image placeholders for "
+                f"its pixel_values, got {bounds[-1] // self._merge**2:,}"
+            )
+        return [
+            {"pixel_values": patches[a:b], "image_grid_thw": grids[(a < ends) & (ends <= b)]}
+            if a < b
+            else None
+            for a, b in pairwise(bounds)
+        ]
 
     def embed(self, picture: Picture) -> Tensor:
         """[tokens, hidden]. The tower runs only for an image whose tokens are not all cached."""
@@ -81,14 +107,24 @@ class Vision:
             picture.features = output.pooler_output[0]
         return picture.features
 
-    def _preprocess(self, images: Any) -> tuple[Tensor, Tensor]:
+    def _preprocess(self, images: Any, options: Any) -> tuple[Tensor, Tensor]:
+        if not isinstance(options, Mapping) or set(options) - set(_EDGES):
+            raise ValueError(
+                f"mm_processor_kwargs may hold {' and '.join(_EDGES)}, got {options!r:.60}"
+            )
         if not isinstance(images, Mapping):
             require("PIL", "an image")
-            listed = images if isinstance(images, list | tuple) else [images]
-            images = self._processor(images=list(map(_open, listed)), return_tensors="pt")
-        grids = images.get("image_grid_thw")
+            listed = list(map(_open, images if isinstance(images, list | tuple) else [images]))
+            size = {
+                edge: check_int(name, options.get(name) or self._processor.size[edge], 1)
+                for name, edge in _EDGES.items()
+            }
+            images = self._processor(images=listed, size=size, return_tensors="pt")
+        patches, grids = images.get("pixel_values"), images.get("image_grid_thw")
         check_tensor("image_grid_thw", grids, ("images", 3), (torch.int64, torch.int32))
-        return images.get("pixel_values"), grids.cpu().long()
+        shape = (int(grids.prod(1).sum()), self._patch_width)
+        check_tensor("pixel_values", patches, shape, FLOAT_DTYPES)
+        return patches, grids.cpu().long()
 
     @cached_property
     def _processor(self) -> Any:
@@ -108,10 +144,26 @@ def _open(image: Any) -> Any:
 
     if isinstance(image, Image.Image):
         return image
-    if not isinstance(image, str | os.PathLike):
-        raise TypeError(f"an image must be a PIL image or a path, got {type(image).__name__}")
+    if not isinstance(image, str | bytes | os.PathLike):
+        raise TypeError(
+            f"an image must be a PIL image, a path, a data: URL or a file's bytes, "
+            f"got {type(image).__name__}"
+        )
     try:
-        with Image.open(image) as file:
+        with Image.open(_source(image)) as file:
             return ImageOps.exif_transpose(file)
-    except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read the image {image}: {error}") from None
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read the image {image!s:.200}: {error}") from None
+
+
+def _source(image: Any) -> Any:
+    """A path or a file in memory. Whoever wrote a prompt must not be able to reach the network."""
+    if not isinstance(image, str):
+        return BytesIO(image) if isinstance(image, bytes) else image
+    if image.startswith("data:"):
+        return urlopen(image)
+    if image.startswith("file:///"):
+        return url2pathname(urlsplit(image).path)
+    if "://" in image:
+        raise ValueError("images are never downloaded, so give a path or a data: URL")
+    return image
