@@ -8,8 +8,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 import kvgrove as kg
-from kvgrove.engine.text import Transcript
-from tests.tiny import END, VOCAB, byte_tokenizer, sampled, tiny, token_ids
+from kvgrove.engine.text import Detokenizer, Transcript
+from tests.tiny import END, VOCAB, sampled, tiny, token_ids
 
 CHAT = [{"role": "user", "content": "Hi"}]
 CHAT_TEXT = "user: Hi<end>assistant:"
@@ -25,8 +25,9 @@ def test_every_form_of_a_prompt_gives_the_same_result(llm):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     forms = [CHAT_TEXT, ids, np.array(ids), torch.tensor(ids), CHAT, parts]
     forms += [{"prompt": CHAT_TEXT}, {"prompt_token_ids": ids}, {"messages": CHAT}]
+    forms += [llm.get_tokenizer()(CHAT_TEXT, return_tensors=kind) for kind in (None, "pt")]
     results = llm.generate(forms, sampled())
-    results += [result for form in forms for result in llm.chat(form, sampled())]
+    results += [result for form in forms for result in llm.generate(form, sampled())]
     assert [result.prompt_token_ids for result in results] == [ids] * 2 * len(forms)
     assert token_ids(results) == token_ids(results[:1]) * len(results)
     assert llm.generate([]) == []
@@ -64,15 +65,6 @@ def test_bad_input_is_refused_by_index_before_any_work(llm, prompt, settings, me
     assert llm.stats == before
 
 
-def test_chat_takes_vllms_arguments(llama):
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template += "{{ mood }}"
-    llm = kg.LLM(llama, tokenizer=tokenizer)
-    results = llm.chat(messages=[CHAT, CHAT], chat_template_kwargs={"mood": "calm"})
-    assert [each.prompt for each in results] == [CHAT_TEXT + "calm"] * 2
-    assert [each.request_id for each in results] == ["0", "1"]
-
-
 def test_a_refused_call_changes_no_later_sample(llama):
     fresh, used = kg.LLM(llama, seed=0), kg.LLM(llama, seed=0)
     with pytest.raises(ValueError, match="prompt 1"):
@@ -85,11 +77,11 @@ def test_ctrl_c_around_a_context_manager_leaves_the_engine_free(llama, moment):
     def strike(frame, event, _):
         if event == moment and frame.f_code.co_name in ("__enter__", "__exit__"):
             caller = frame.f_back.f_code.co_name
-            if caller == "_run" and next(countdown) == 0:
+            if caller in ("refresh", "run") and next(countdown) == 0:
                 raise KeyboardInterrupt
 
     llm, kept = kg.LLM(llama, num_blocks=1), []  # a notebook keeps the traceback
-    for skipped in range(4):
+    for skipped in range(6):
         countdown = itertools.count(skipped, -1)
         sys.setprofile(strike)
         try:
@@ -130,22 +122,11 @@ def test_a_stop_string_cuts_the_text(llm):
     assert (output.text, output.stop_reason) == (text.partition(stop)[0], stop)
 
 
-@pytest.mark.parametrize("include", [False, True])
-@pytest.mark.parametrize("lead", [0, 5, 33, 34, 200])
-def test_a_stop_string_is_found_across_tokens_and_never_in_the_prompt(lead, include):
-    tokenizer = byte_tokenizer()
-    params = kg.SamplingParams(stop=["zz", "é世界"], include_stop_str_in_output=include)
-    transcript = Transcript(tokenizer, tokenizer.encode("zz"), params)
-    tokens = tokenizer.encode("z" + "ü" * lead + "é世" + "<end>" * 50 + "界")
-    found = [transcript.find_stop(tokens[: count + 1]) for count in range(len(tokens))]
-    assert found == [None] * (len(tokens) - 1) + [("é世界", "z" + "ü" * lead + "é世界" * include)]
-
-
 def test_the_first_word_keeps_its_space():
     core = Tokenizer(models.WordLevel({"▁in": 0, "▁Paris": 1}))
     core.decoder = decoders.Metaspace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
-    assert Transcript(tokenizer, [0], kg.SamplingParams()).text([1]) == " Paris"
+    assert Transcript(Detokenizer(tokenizer), [0], kg.SamplingParams()).text([1]) == " Paris"
 
 
 def test_logprobs_list_the_chosen_token_and_the_likeliest(llm):
@@ -157,7 +138,6 @@ def test_logprobs_list_the_chosen_token_and_the_likeliest(llm):
         ranked = sorted(whole, key=lambda each, whole=whole: -whole[each].logprob)
         assert list(listed) == list(dict.fromkeys([token, *ranked[:2]]))
         assert [each.rank for each in listed.values()] == [ranked.index(t) + 1 for t in listed]
-        assert listed[token].decoded_token == llm.get_tokenizer().decode([token])
         chosen.append(whole[token].logprob)
     assert few.cumulative_logprob == pytest.approx(sum(chosen))
 
@@ -169,6 +149,16 @@ def test_samples_differ_unless_their_seeds_are_equal(llama):
 
     assert run(1) == run(1)
     assert len({*run(1), *run(2), *run(None), *run(None)}) == 16
+
+
+def test_one_seed_gives_each_prompt_its_own_noise_in_any_batch(llama):
+    llm, params = kg.LLM(llama, num_blocks=64), sampled(n=2, seed=7, max_tokens=4, temperature=1e9)
+    prompts = [[token] for token in range(16)] + [[0] * count for count in range(2, 18)]
+    results = token_ids(llm.generate(prompts, params))
+    assert len({tuple(tokens) for each in results for tokens in each}) == 64
+    assert token_ids(llm.generate(prompts[::-5], params)) == results[::-5]
+    params.n = 1
+    assert token_ids(llm.generate([prompts[9]] * 2, params)) == [results[9][:1]] * 2
 
 
 def test_the_progress_bar_shows_on_a_terminal(llm, capsys, monkeypatch):

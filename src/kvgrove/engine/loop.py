@@ -1,7 +1,6 @@
 """The loop of steps. The host prepares each while the device computes the one before."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from typing import Any
 
 from kvgrove.blocks.sequence import fill_in_last_token
@@ -10,14 +9,15 @@ from kvgrove.engine.requests import Request, Sample
 from kvgrove.engine.runner import Flight, Runner, Scored
 from kvgrove.engine.sampling import NOT_FINITE
 from kvgrove.engine.scheduler import Scheduler, Work
-from kvgrove.engine.text import Transcript
+from kvgrove.engine.text import Detokenizer, Transcript
 
 
 def first_samples(requests: Iterable[Request], tokenizer: Any) -> Iterator[Sample]:
     """The first sample of each request, with the others as its followers."""
+    detokenizer = Detokenizer(tokenizer)
     for request in requests:
         first, *others = (
-            Sample(request, index, Transcript(tokenizer, request.prompt.tokens, request.params))
+            Sample(request, index, Transcript(detokenizer, request.prompt.tokens, request.params))
             for index in range(request.params.n)
         )
         first.followers = others
@@ -32,7 +32,7 @@ def run_steps(
     A step is launched before the tokens of the last one are known. So a sample that stops early is
     computed once more, and that token is thrown away.
     """
-    spell = cache(lambda token: None if tokenizer is None else tokenizer.decode([token]))
+    spell = Detokenizer(tokenizer).spell
     previous: Flight | None = None
     while (work := scheduler.next_step()) or previous:
         flight = runner.launch(work) if work else None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 
-from kvgrove.blocks.keys import Image
+from kvgrove.blocks.keys import Image, block_keys
 from kvgrove.blocks.sequence import CachedSequence
 from kvgrove.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from kvgrove.engine.params import SamplingParams
@@ -28,6 +28,15 @@ class Request:
     def images(self) -> list[Image]:
         return [(each.digest, each.start, each.length) for each in self.prompt.pictures]
 
+    def stream(self, index: int) -> int:
+        """The 64 bits that a sample's noise comes from: of the seed, the prompt and the index."""
+        return int.from_bytes(sha256(b"%s %d" % (self._seeded_prompt, index)).digest()[:8])
+
+    @cached_property
+    def _seeded_prompt(self) -> bytes:
+        tokens = self.prompt.tokens
+        return block_keys(tokens, len(tokens), salt=self.seed, images=self.images)[0]
+
     def result(self) -> RequestOutput:
         outputs = sorted(self.outputs, key=lambda output: output.index)
         prompt = self.prompt
@@ -39,7 +48,7 @@ class Sample:
 
     def __init__(self, request: Request, index: int, transcript: Transcript) -> None:
         self.request, self.index = request, index
-        self.stream = int.from_bytes(sha256(b"%d %d" % (request.seed, index)).digest()[:8])
+        self.stream = request.stream(index)
         self.tokens: list[int] = []
         self.num_drawn = 0
         self.last_draw = 0  # where its newest token is, among those of the last step
@@ -68,6 +77,7 @@ class Sample:
         self.finished = True
         logprobs, total = self._logprobs or None, None
         if logprobs:
+            self._transcript.respell(self.tokens, logprobs)
             total = sum(each[t].logprob for each, t in zip(logprobs, self.tokens, strict=True))
         self.request.outputs.append(
             CompletionOutput(
