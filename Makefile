@@ -23,7 +23,7 @@ test-vllm: .venv/vllm/ready
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror src/kvgrove/attn/kernels/hopper/*
+	$(BIN)/clang-format --dry-run --Werror src/kvgrove/attn/backends/hopper/csrc/*
 	$(BIN)/mypy
 
 .venv/ready: pyproject.toml constraints.txt

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Plan": "kvgrove.attn.plans",
+    "Plan": "kvgrove.attn.plan.plan",
     "Planner": "kvgrove.attn.planner",
     "attention": "kvgrove.attn.ops",
     "merge_states": "kvgrove.attn.ops",
@@ -39,9 +39,9 @@ if TYPE_CHECKING:
     from kvgrove.attn.ops import attention as attention
     from kvgrove.attn.ops import merge_states as merge_states
     from kvgrove.attn.ops import mla_attention as mla_attention
+    from kvgrove.attn.plan.plan import Plan as Plan
     from kvgrove.attn.planner import Planner as Planner
     from kvgrove.attn.planner import plan as plan
-    from kvgrove.attn.plans import Plan as Plan
     from kvgrove.attn.warmup import warmup as warmup
     from kvgrove.blocks.events import AllBlocksCleared as AllBlocksCleared
     from kvgrove.blocks.events import BlockRemoved as BlockRemoved

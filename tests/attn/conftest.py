@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from kvgrove.attn import device_batches, shapes
+from kvgrove.attn.planning import inputs
+from kvgrove.runtime import gpu as gpus
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +26,10 @@ def poisoned_memory(monkeypatch):
 @pytest.fixture
 def small_gpu(monkeypatch):
     """The interpreter plans for few multiprocessors: it is quick, and programs get many items."""
-    monkeypatch.setattr(shapes, "H100", shapes.H100._replace(multiprocessors=5))
-    shapes.describe_gpu.cache_clear()
+    monkeypatch.setattr(gpus, "H100", gpus.H100._replace(multiprocessors=5))
+    gpus.describe_gpu.cache_clear()
     yield
-    shapes.describe_gpu.cache_clear()
+    gpus.describe_gpu.cache_clear()
 
 
 @pytest.fixture
@@ -37,5 +38,5 @@ def kernels(monkeypatch, small_gpu):
     monkeypatch.setenv("KVGROVE_BACKEND", "triton")
     if torch.cuda.is_available():
         return torch.device("cuda:0")
-    monkeypatch.setattr(device_batches, "_is_on", lambda values, _: torch.is_tensor(values))
+    monkeypatch.setattr(inputs, "_is_on", lambda values, _: torch.is_tensor(values))
     return torch.device("cpu")

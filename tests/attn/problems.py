@@ -10,7 +10,9 @@ import torch
 from hypothesis import strategies as st
 
 import kvgrove as kg
-from kvgrove.attn import host_planning, offers, planner
+from kvgrove.attn import planner
+from kvgrove.attn.planning import cost
+from kvgrove.attn.planning.host import build
 from kvgrove.bench.batches import tree_batch
 from kvgrove.bench.reference import exact_attention, gather_and_sdpa, relative_error
 
@@ -110,18 +112,20 @@ def batches(block_size, **options):
 
 
 @contextmanager
-def any_division(seed):
+def any_candidate(seed):
     """Plans take any tiling that is on offer, and split it as far as they can, or not at all."""
     pick = random.Random(seed).choice
-    field = pick(["step_us", "step_us", "slot_us"])
+    field = pick(["kv_tile_us", "kv_tile_us", "partial_us"])
 
-    def whimsical_offers(*all):
-        recipes, records = offers.list_offers(*all)
+    config_table = planner.config_table
+
+    def whimsical_table(*all):
+        specs, records = config_table(*all)
         records = records.copy()
         records[field] = 1e6
-        return offers.Offers(recipes, records)
+        return cost.ConfigTable(specs, records)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planner, "list_offers", whimsical_offers)
-        patch.setattr(planner, "draft_plan", lambda *all: pick(host_planning.every_draft(*all)))
+        patch.setattr(planner, "config_table", whimsical_table)
+        patch.setattr(planner, "build_plan", lambda *all: pick(build.every_plan(*all)))
         yield

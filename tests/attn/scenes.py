@@ -83,10 +83,10 @@ class Scene:
             cache.double() * torch.as_tensor(scale, device=cache.device).double().reshape(-1, 1)
             for cache, scale in ((self.k, k_scale), (self.v, self.options.get("v_scale", k_scale)))
         )
-        rules = {"window": self.model.window, "causal": self.model.causal}
-        rules |= {name: self.options.get(name) for name in ("softcap", "sinks")}
+        options = {"window": self.model.window, "causal": self.model.causal}
+        options |= {name: self.options.get(name) for name in ("softcap", "sinks")}
         return exact_attention(
-            self.q, k, v, self.table, self.lengths, query_lens=self.query_lens, **rules
+            self.q, k, v, self.table, self.lengths, query_lens=self.query_lens, **options
         )
 
     def check(self, plan=None):

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from kvgrove.attn import host_planning, planner, segments
+from kvgrove.attn import planner
+from kvgrove.attn.plan.plan import unwrap
+from kvgrove.attn.planning.host import build, segments
 from tests.attn.scenes import Model, make_scene, samples
 
 BASE = Model(dtype=torch.bfloat16, deterministic=True)
@@ -55,13 +57,13 @@ def test_however_the_work_is_divided_and_wherever_it_is_planned(kernels, model, 
     listed = []
     monkeypatch.setattr(
         planner,
-        "draft_plan",
-        lambda *all: listed.extend(host_planning.every_draft(*all)) or listed[0],
+        "build_plan",
+        lambda *all: listed.extend(build.every_plan(*all)) or listed[0],
     )
     scene.plan()
-    split = [draft for draft in listed if draft.layout.slots]
+    split = [draft for draft in listed if draft.layout.partials]
     for draft in (listed[0], split[0]):
-        monkeypatch.setattr(planner, "draft_plan", lambda *_, chosen=draft: chosen)
+        monkeypatch.setattr(planner, "build_plan", lambda *_, chosen=draft: chosen)
         assert_same(scene.run(), expected)
 
 
@@ -84,7 +86,7 @@ def test_the_planner_and_the_kernel_agree_on_longer_segments(kernels):
     ]
     scene = make_scene([range(600)], [9500], 1, kernels, BASE, window=1700)
     split = scene.plan()
-    assert split._layout.slots == 5
+    assert unwrap(split).layout.partials == 5
     assert_same(scene.run(split), scene.run(scene.plan(on_device=True)))
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.attn.problems import any_division
+from tests.attn.problems import any_candidate
 from tests.attn.scenes import Model, make_scene, ragged_batches
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -41,7 +41,7 @@ def draw_scene(data, model, device):
 @given(data=st.data(), seed=st.integers(0, 99), fixed=st.booleans())
 def test_planned_on_the_host(device, small_gpu, model, data, seed, fixed):
     scene = draw_scene(data, model, device)
-    with any_division(seed):
+    with any_candidate(seed):
         plan = scene.planner().plan(*scene.indices()) if fixed else scene.plan()
     scene.check(plan)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kvgrove as kg
+from kvgrove.attn.plan.plan import unwrap
 from kvgrove.bench.batches import REFERENCE_TREES
 from kvgrove.bench.reference import exact_attention
 from tests.attn.problems import make_problem, tree_problem
@@ -55,11 +56,13 @@ def test_plans_are_uploaded_whole_behind_a_busy_stream(tokens):
     def plans():
         return [kg.plan(table + first, [tokens, 5], **shape) for first in range(3)]
 
-    expected = [plan._buffer.cpu() for plan in plans()]  # and their memory is ready for reuse
+    expected = [
+        unwrap(plan).buffer.cpu() for plan in plans()
+    ]  # and their memory is ready for reuse
     torch.cuda._sleep(1_000_000_000)
     queued = plans()
     assert not torch.cuda.current_stream().query()
-    assert all(map(torch.equal, (plan._buffer.cpu() for plan in queued), expected))
+    assert all(map(torch.equal, (unwrap(plan).buffer.cpu() for plan in queued), expected))
 
 
 def test_layers_in_a_graph_see_each_others_output():
@@ -112,8 +115,8 @@ def test_a_plan_freed_while_another_stream_needs_it_is_not_overwritten():
         problem.run(plan)  # so that the next call finds its memory without waiting
         torch.cuda._sleep(1_000_000_000)
         out, _ = problem.run(plan)
-    address = plan._buffer.data_ptr()
+    address = unwrap(plan).buffer.data_ptr()
     del plan
-    assert problem.plan()._buffer.data_ptr() != address
+    assert unwrap(problem.plan()).buffer.data_ptr() != address
     side.synchronize()
     assert torch.equal(out, expected)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import kvgrove as kg
+from kvgrove.attn.plan.plan import unwrap
 from kvgrove.bench.batches import REFERENCE_TREES, rollout_batch, tree_batch
 from tests.attn.scenes import Model, make_scene, samples
 
@@ -96,7 +97,7 @@ def test_a_repeated_call_keeps_its_scratch_space_in_a_graph():
     with torch.cuda.stream(stream):
         plan = scene.plan()
         expected, _ = scene.check(plan)
-        (repeat,) = plan._repeats.values()
+        (repeat,) = unwrap(plan).launches.values()
         assert repeat.scratch_bytes
         with torch.cuda.graph(graph, stream=stream):
             outs = [scene.run(plan)[0] for _ in range(2)]
@@ -136,7 +137,7 @@ def test_large_batches_planned_on_the_device_with_no_sync(name):
 def test_after_warmup_no_batch_compiles(model, monkeypatch):
     from triton import knobs
 
-    from kvgrove.attn import hopper
+    from kvgrove.attn.backends.hopper import launch as hopper
 
     model = replace(model, heads=(3 * model.heads[1], model.heads[1]))  # which no other test has
     first = make_scene([[0]], [1], 1, "cuda", model)
@@ -167,7 +168,7 @@ def test_later_layers_skip_the_checks_and_use_their_own_tensors(model, scale):
     options = {"scale": scale} if model.rope is None else {}
     plan = first.plan()
     first.run(plan, **options)
-    assert len(plan._repeats) == (options.get("scale", 1) > 0)
+    assert len(unwrap(plan).launches) == (options.get("scale", 1) > 0)
     expected = second.run(second.plan(), **options)
     assert all(map(torch.equal, second.run(plan, **options), expected))
     for _ in range(2):

@@ -7,6 +7,7 @@ import torch
 from numba.core.event import install_recorder
 
 import kvgrove as kg
+from kvgrove.attn.plan.plan import unwrap
 from tests.attn.scenes import Model, make_scene, samples
 
 pytestmark = pytest.mark.usefixtures("small_gpu")
@@ -16,7 +17,11 @@ def replan(scene, planner, on_device):
     """What a graph keeps of a launch must not change: the buffer, its layout and the grids."""
     plan = planner.plan(*scene.indices(on_device))
     scene.check(plan)
-    return plan, plan._buffer.data_ptr(), plan._layout._replace(least_tokens=0, max_block=0)
+    return (
+        plan,
+        unwrap(plan).buffer.data_ptr(),
+        unwrap(plan).layout._replace(least_tokens=0, max_block=0),
+    )
 
 
 def test_a_small_batch_runs_nothing_left_over_from_a_large_one(kernels):
@@ -32,7 +37,7 @@ def test_a_graph_too_small_for_the_padding_rows_still_gives_the_real_ones(kernel
     scene = make_scene([range(100), range(100, 200), [], []], [1600, 1600, 0, 0], 1, kernels)
     plan = scene.planner().plan(*scene.indices(on_device))
     expected, _ = scene.check(plan)
-    plan._layout = plan._layout._replace(least_tokens=0)  # a replay checks nothing
+    unwrap(plan).layout = unwrap(plan).layout._replace(least_tokens=0)  # a replay checks nothing
     assert torch.equal(kg.attention(scene.q[:2], scene.k, scene.v, plan), expected[:2])
 
 

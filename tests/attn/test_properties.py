@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.attn.problems import any_division, batches, forests, make_problem
+from tests.attn.problems import any_candidate, batches, forests, make_problem
 
 pytestmark = pytest.mark.usefixtures("small_gpu")
 
@@ -22,7 +22,7 @@ SHAPES = {
 
 
 def any_plan(problem, seed):
-    with any_division(seed):
+    with any_candidate(seed):
         return problem.plan()
 
 

@@ -24,7 +24,7 @@ def counting_scene(lengths, query_lens, device, **model):
 
 
 @pytest.mark.parametrize(
-    ("rules", "keys"),
+    ("options", "keys"),
     [
         ({}, lambda position, length: range(position + 1)),
         ({"causal": False}, lambda position, length: range(length)),
@@ -34,9 +34,9 @@ def counting_scene(lengths, query_lens, device, **model):
     ],
     ids=["causal", "both-ways", "window-of-1", "window", "window-both-ways"],
 )
-def test_queries_inside_blocks_that_other_rows_share(device, rules, keys):
+def test_queries_inside_blocks_that_other_rows_share(device, options, keys):
     lengths, query_lens = [200, 130, 64, 190, 20], [1, 5, 3, 0, 20]
-    out, lse = counting_scene(lengths, query_lens, device, **rules).run()
+    out, lse = counting_scene(lengths, query_lens, device, **options).run()
     seen = [
         keys(position, length)
         for length, count in zip(lengths, query_lens, strict=True)
@@ -54,7 +54,7 @@ def test_without_causality_queries_may_outnumber_the_keys(device):
 @pytest.fixture
 def full_bands(monkeypatch):
     """A GPU may be quicker over a tiny batch in smaller bands, each of which reads the prefix."""
-    monkeypatch.setattr(planner, "draft_plan", partial(planner.draft_plan, candidate=0))
+    monkeypatch.setattr(planner, "build_plan", partial(planner.build_plan, candidate=0))
 
 
 @pytest.mark.parametrize(

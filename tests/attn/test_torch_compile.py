@@ -7,6 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import kvgrove as kg
 from kvgrove.attn import dispatch
+from kvgrove.attn.plan.plan import unwrap
 from tests.attn.scenes import Model, make_scene, samples
 
 MODELS = {
@@ -78,6 +79,6 @@ def test_opcheck(device, mla):
         tensors = [*tensors[0].split([64, 32], -1), *tensors[1][:, :, 0].split([64, 32], -1)]
     out, lse = scene.run(plan)
     options = (lse[0].clone(), [None, torch.tensor(9.0), None, None], 0.1, None, None, None)
-    arguments = (tensors, plan._buffer, plan._numbers, *options, out, lse)
+    arguments = (tensors, unwrap(plan).buffer, unwrap(plan).numbers, *options, out, lse)
     torch.library.opcheck(dispatch.attention_op, arguments)
     torch.library.opcheck(dispatch.merge_op, (out, lse, -out, lse - 1))

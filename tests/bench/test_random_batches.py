@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kvgrove.bench.random_batches import GEOMETRIES, random_batches
+from kvgrove.bench.random_batches import HEAD_SHAPES, random_batches
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,7 @@ def test_a_seed_gives_the_same_first_batches_whatever_the_count(drawn):
 
 
 def test_batches_span_shapes_sizes_and_sharing(drawn):
-    assert {geometry for _, geometry in drawn} == set(GEOMETRIES)
+    assert {heads for _, heads in drawn} == set(HEAD_SHAPES)
     rows = [len(batch.lengths) for batch, _ in drawn]
     lengths = np.concatenate([batch.lengths for batch, _ in drawn])
     distinct = np.array([b.num_blocks / (-(-b.lengths // b.block_size)).sum() for b, _ in drawn])
@@ -49,8 +49,8 @@ def test_caches_keep_within_their_bound(drawn):
         next(random_batches(1, cache_bytes=2**25 - 1))
 
 
-@pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
-def test_each_kind_of_forest_fits_the_smallest_cache(monkeypatch, geometry):
-    monkeypatch.setattr("kvgrove.bench.random_batches.GEOMETRIES", (geometry,))
+@pytest.mark.parametrize("heads", HEAD_SHAPES, ids=str)
+def test_each_kind_of_forest_fits_the_smallest_cache(monkeypatch, heads):
+    monkeypatch.setattr("kvgrove.bench.random_batches.HEAD_SHAPES", (heads,))
     kinds = [batch.name.split()[1] for batch, _ in random_batches(4, cache_bytes=2**25)]
     assert kinds == ["unshared", "light", "wide", "deep"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kvgrove as kg
-from kvgrove.attn import shapes
+from kvgrove.runtime import gpu
 
 
 def described(outcome):
@@ -25,7 +25,7 @@ def test_versions_device_and_backend(kvgrove_command, device):
 
 @pytest.mark.parametrize(("hopper", "name"), [(True, "Hopper's"), (False, "portable")])
 def test_the_attention_kernel_is_named(kvgrove_command, monkeypatch, hopper, name):
-    monkeypatch.setattr(shapes, "describe_gpu", lambda _: shapes.H100._replace(hopper=hopper))
+    monkeypatch.setattr(gpu, "describe_gpu", lambda _: gpu.H100._replace(hopper=hopper))
     monkeypatch.setenv("KVGROVE_BACKEND", "triton")
     assert described(kvgrove_command("info"))["attention"] == f"{name} kernel"
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvgrove.attn import dispatch
-from kvgrove.attn.plans import Plan
+from kvgrove.attn.plan.plan import Plan
 from kvgrove.cache.fp8 import Scale
 
 

@@ -1,19 +1,38 @@
 """`plan` and `Planner`: find a batch's prefixes, and divide the work."""
 
+from functools import lru_cache
 from operator import le
 
 import torch
 
-from kvgrove.attn.arguments import Indices, check_geometry, check_rules, largest
-from kvgrove.attn.device_batches import DeviceBatch, check_device_batch, plans_on_device
-from kvgrove.attn.host_planning import HostBatch, check_host_batch, draft_plan
-from kvgrove.attn.limits import MAX_PLAN_WORDS, MAX_QUERY_TOKENS, MAX_ROW_TOKENS, MAX_ROWS
-from kvgrove.attn.offers import list_offers
-from kvgrove.attn.plans import Capacity, Plan, Recipe, check_plan_size, fixed_layout
-from kvgrove.attn.shapes import Geometry, Gpu, Rules, describe_gpu, tile_shapes, twin_shape
+from kvgrove.attn.backends import tile_configs
+from kvgrove.attn.plan.limits import (
+    MAX_PLAN_WORDS,
+    MAX_QUERY_TOKENS,
+    MAX_ROW_TOKENS,
+    MAX_ROWS,
+    check_plan_size,
+)
+from kvgrove.attn.plan.plan import Plan, PlanData, unwrap
+from kvgrove.attn.plan.spec import HeadShape, PlanOptions, PlanSpec, TileConfig
+from kvgrove.attn.planning.capacity import Capacity, fixed_layout
+from kvgrove.attn.planning.cost import ConfigTable, tabulate
+from kvgrove.attn.planning.host.build import build_plan
+from kvgrove.attn.planning.inputs import (
+    DeviceBatch,
+    HostBatch,
+    Indices,
+    check_device_batch,
+    check_heads,
+    check_host_batch,
+    check_options,
+    largest,
+    plans_on_device,
+)
 from kvgrove.runtime.backend import CPU, device_type, resolve_device, uses_triton
 from kvgrove.runtime.checks import check_int
 from kvgrove.runtime.compiled import outside_compiler
+from kvgrove.runtime.gpu import Gpu, describe_gpu
 from kvgrove.runtime.uploads import stage, upload_array
 
 
@@ -51,28 +70,28 @@ def plan(
     there, and any other on the host. Both work on the current stream, and neither waits for it.
     Values that are only on the GPU are made safe and not checked, unless KVGROVE_CHECK_INDICES=1.
     """
-    geometry = check_geometry(num_q_heads, num_kv_heads, head_dim, block_size)
-    rules = check_rules(window, causal, deterministic, share)
+    heads = check_heads(num_q_heads, num_kv_heads, head_dim, block_size)
+    options = check_options(window, causal, deterministic, share)
     if device is None and isinstance(block_table, torch.Tensor) and block_table.is_cuda:
         device = block_table.device
     target = resolve_device(device)
-    # Where the GPU was only a guess, CPU tensors are welcome too: the twin can follow any plan.
+    # Where the GPU was only a guess, CPU tensors are welcome too: the reference follows any plan.
     devices = (target,) if device is not None else (target, CPU)
     gpu = gpu_for(target)
 
     if gpu and plans_on_device(block_table, target):
         given = check_device_batch(
-            block_table, seq_lens, query_lens, geometry.block_size, rules.causal
+            block_table, seq_lens, query_lens, heads.block_size, options.causal
         )
-        recipe = _fixed_recipe(geometry, rules, given.size, gpu)
-        if fixed_layout(recipe, given.size, gpu).words <= MAX_PLAN_WORDS:
-            blank = blank_plan(recipe, given.size, gpu, devices)
-            return plan_on_device(blank, given, given.size, gpu)
+        spec = _fixed_spec(heads, options, given.size, gpu)
+        if fixed_layout(spec, given.size, gpu).words <= MAX_PLAN_WORDS:
+            blank = blank_plan(spec, given.size, gpu, devices)
+            return Plan(plan_on_device(blank, given, given.size, gpu))
 
-    batch = check_host_batch(block_table, seq_lens, query_lens, geometry, rules)
-    draft = draft_plan(batch, list_offers(geometry, rules, gpu))
-    buffer = upload_array(draft.words, target)
-    return Plan(draft.recipe, draft.layout, buffer, devices, draft.stats)
+    batch = check_host_batch(block_table, seq_lens, query_lens, heads, options)
+    built = build_plan(batch, config_table(heads, options, gpu))
+    buffer = upload_array(built.words, target)
+    return Plan(PlanData(built.spec, built.layout, buffer, devices, built.stats))
 
 
 class Planner:
@@ -103,8 +122,8 @@ class Planner:
         share: bool = True,
         device: torch.device | str | int | None = None,
     ) -> None:
-        geometry = check_geometry(num_q_heads, num_kv_heads, head_dim, block_size)
-        rules = check_rules(window, causal, deterministic, share)
+        heads = check_heads(num_q_heads, num_kv_heads, head_dim, block_size)
+        options = check_options(window, causal, deterministic, share)
         tokens = max_rows if max_query_tokens is None else max_query_tokens
         self._capacity = Capacity(
             check_int("max_rows", max_rows, 1, MAX_ROWS),
@@ -113,9 +132,9 @@ class Planner:
         )
         target = resolve_device(device)
         self._gpu = gpu_for(target)
-        recipe = _fixed_recipe(geometry, rules, self._capacity, self._gpu)
+        spec = _fixed_spec(heads, options, self._capacity, self._gpu)
         with torch.inference_mode(False):  # so that it can be rewritten in either mode
-            self._plan = blank_plan(recipe, self._capacity, self._gpu, (target,))
+            self._plan = Plan(blank_plan(spec, self._capacity, self._gpu, (target,)))
 
     @outside_compiler
     def plan(
@@ -126,20 +145,22 @@ class Planner:
         The buffer is rewritten on the current stream, after the work that is queued there.
         Lengths that are only on the GPU are cut to the capacity; `plan.stats` then raises.
         """
-        plan, gpu = self._plan, self._gpu
-        geometry, rules, _ = plan._recipe
-        if gpu and plans_on_device(block_table, plan._devices[0]):
+        plan, gpu = unwrap(self._plan), self._gpu
+        heads, options, _ = plan.spec
+        if gpu and plans_on_device(block_table, plan.devices[0]):
             given = check_device_batch(
-                block_table, seq_lens, query_lens, geometry.block_size, rules.causal
+                block_table, seq_lens, query_lens, heads.block_size, options.causal
             )
             self._check_room(given.size.rows, given.least_row_tokens, given.least_tokens)
-            return plan_on_device(plan, given, self._capacity, gpu)
+            plan_on_device(plan, given, self._capacity, gpu)
+            return self._plan
 
-        batch = check_host_batch(block_table, seq_lens, query_lens, geometry, rules)
+        batch = check_host_batch(block_table, seq_lens, query_lens, heads, options)
         _, lengths, counts = batch
         tokens = len(counts) if query_lens is None else int(counts.sum())
         self._check_room(len(lengths), largest(lengths), tokens)
-        return plan_on_host(plan, batch, gpu)
+        plan_on_host(plan, batch, gpu)
+        return self._plan
 
     def _check_room(self, *sizes: int) -> None:
         if all(map(le, sizes, self._capacity)):
@@ -149,51 +170,62 @@ class Planner:
             ("tokens in its longest row", "max_seq_len"),
             ("queries", "max_query_tokens"),
         )
-        for size, room, (what, name) in zip(sizes, self._capacity, words, strict=True):
-            if size > room:
+        for size, most, (what, name) in zip(sizes, self._capacity, words, strict=True):
+            if size > most:
                 raise ValueError(
-                    f"the batch has {size:,} {what}, but this Planner's {name} is {room:,}"
+                    f"the batch has {size:,} {what}, but this Planner's {name} is {most:,}"
                 )
 
 
 def blank_plan(
-    recipe: Recipe, capacity: Capacity, gpu: Gpu | None, devices: tuple[torch.device, ...]
-) -> Plan:
+    spec: PlanSpec, capacity: Capacity, gpu: Gpu | None, devices: tuple[torch.device, ...]
+) -> PlanData:
     """A plan with a fixed layout, for the two functions below to fill."""
-    layout = fixed_layout(recipe, capacity, gpu)
+    layout = fixed_layout(spec, capacity, gpu)
     check_plan_size(layout.words, f"{capacity.rows:,} rows of up to {capacity.row_tokens:,} tokens")
     buffer = torch.empty(layout.words, dtype=torch.int32, device=devices[0])
-    return Plan(recipe, layout, buffer, devices)
+    return PlanData(spec, layout, buffer, devices)
 
 
-def plan_on_host(plan: Plan, batch: HostBatch, gpu: Gpu | None) -> Plan:
-    geometry, rules, shape = plan._recipe
-    draft = draft_plan(batch, list_offers(geometry, rules, gpu, shape), plan._layout)
-    staging = stage(torch.from_numpy(draft.words), plan._devices[0])
-    plan._buffer[: len(draft.words)].copy_(staging, non_blocking=True)
-    plan._describe(draft.layout, draft.stats)
+def plan_on_host(plan: PlanData, batch: HostBatch, gpu: Gpu | None) -> PlanData:
+    heads, options, config = plan.spec
+    built = build_plan(batch, config_table(heads, options, gpu, config), plan.layout)
+    staging = stage(torch.from_numpy(built.words), plan.devices[0])
+    plan.buffer[: len(built.words)].copy_(staging, non_blocking=True)
+    plan.describe(built.layout, built.stats)
     return plan
 
 
-def plan_on_device(plan: Plan, batch: DeviceBatch, capacity: Capacity, gpu: Gpu) -> Plan:
-    from kvgrove.attn import device_planning  # which imports Triton
+def plan_on_device(plan: PlanData, batch: DeviceBatch, capacity: Capacity, gpu: Gpu) -> PlanData:
+    from kvgrove.attn.planning.device import build  # which imports Triton
 
-    device_planning.write_plan(plan._buffer, batch, plan._recipe, plan._layout, capacity, gpu)
-    plan._describe(plan._layout._replace(least_tokens=batch.least_tokens, max_block=-1), None)
+    build.build_plan(plan.buffer, batch, plan.spec, plan.layout, capacity, gpu)
+    plan.describe(plan.layout._replace(least_tokens=batch.least_tokens, max_block=-1), None)
     return plan
+
+
+@lru_cache(maxsize=256)
+def config_table(
+    heads: HeadShape, options: PlanOptions, gpu: Gpu | None, only: TileConfig | None = None
+) -> ConfigTable:
+    """The backends' tile configs, with their costs, for the host planner to choose from."""
+    configs = (only,) if only else tile_configs(heads, options, gpu)
+    return tabulate(tuple(PlanSpec(heads, options, config) for config in configs), gpu)
 
 
 def gpu_for(device: torch.device) -> Gpu | None:
-    """The GPU to plan for, or None for the twin."""
+    """The GPU to plan for, or None for the reference."""
     return describe_gpu(device) if device_type(device) == "cuda" or uses_triton(device) else None
 
 
-def _fixed_recipe(geometry: Geometry, rules: Rules, capacity: Capacity, gpu: Gpu | None) -> Recipe:
-    """Before any batch is known, the wide shape is the safe one."""
-    shape = tile_shapes(geometry, rules, gpu)[0] if gpu else twin_shape(rules)
-    recipe = Recipe(geometry, rules, shape)
-    if gpu and shape.hopper and fixed_layout(recipe, capacity, gpu).words > MAX_PLAN_WORDS:
-        portable = _fixed_recipe(geometry, rules, capacity, gpu._replace(hopper=False))
-        if portable.shape.step_tokens > shape.step_tokens:  # and so it needs fewer steps
+def _fixed_spec(
+    heads: HeadShape, options: PlanOptions, capacity: Capacity, gpu: Gpu | None
+) -> PlanSpec:
+    """Before any batch is known, the wide config is the safe one."""
+    config = tile_configs(heads, options, gpu)[0]
+    spec = PlanSpec(heads, options, config)
+    if gpu and config.hopper and fixed_layout(spec, capacity, gpu).words > MAX_PLAN_WORDS:
+        portable = _fixed_spec(heads, options, capacity, gpu._replace(hopper=False))
+        if portable.config.block_n > config.block_n:  # and so it needs fewer KV tiles
             return portable
-    return recipe
+    return spec

@@ -8,14 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgrove.attn.arguments import check_geometry, check_rules
-from kvgrove.attn.device_batches import check_device_batch, plans_on_device
-from kvgrove.attn.host_planning import check_host_batch
-from kvgrove.attn.limits import MAX_ROPE_DIM
+from kvgrove.attn.backends import tile_configs
+from kvgrove.attn.backends.triton.backend import MERGE_SHAPES
 from kvgrove.attn.ops import attention, merge_states, mla_attention
+from kvgrove.attn.plan.limits import MAX_ROPE_DIM
+from kvgrove.attn.plan.plan import Plan, PlanData
+from kvgrove.attn.plan.spec import HeadShape, PlanOptions, PlanSpec
 from kvgrove.attn.planner import blank_plan, gpu_for, plan_on_device, plan_on_host
-from kvgrove.attn.plans import Capacity, Plan, Recipe
-from kvgrove.attn.shapes import MERGE_SHAPES, Geometry, Rules, tile_shapes, twin_shape
+from kvgrove.attn.planning.capacity import Capacity
+from kvgrove.attn.planning.inputs import (
+    check_device_batch,
+    check_heads,
+    check_host_batch,
+    check_options,
+    plans_on_device,
+)
 from kvgrove.runtime.backend import resolve_device
 from kvgrove.runtime.checks import FLOAT_DTYPES
 
@@ -46,8 +53,8 @@ def warmup(
 
     The rest is as for `plan` and `attention`. Call it again for layers that differ in any of it.
     """
-    geometry = check_geometry(num_q_heads, num_kv_heads, head_dim, block_size)
-    rules = check_rules(window, causal, deterministic, share)
+    heads = check_heads(num_q_heads, num_kv_heads, head_dim, block_size)
+    options = check_options(window, causal, deterministic, share)
     if caches is not None and not (len(caches) == 2 and all(map(torch.is_tensor, caches))):
         raise TypeError("caches must be a pair of tensors")
     if dtype is None:
@@ -56,7 +63,7 @@ def warmup(
         raise TypeError(f"dtype must be float16, bfloat16 or float32, got {dtype}")
     target = resolve_device(caches[0].device if caches is not None and device is None else device)
     zeros = partial(torch.zeros, dtype=dtype, device=target)
-    if caches is None and geometry.latent:
+    if caches is None and heads.latent:
         both = zeros(1, block_size, head_dim)
         caches = both[..., :-MAX_ROPE_DIM], both[..., -MAX_ROPE_DIM:]
     elif caches is None:
@@ -69,30 +76,32 @@ def warmup(
     else:
         attend = partial(attention, zeros(1, num_q_heads, head_dim), *caches)
 
-    for plan in _plans_of_every_kind(geometry, rules, target):
-        result = attend(plan, 1.0, softcap=softcap, sinks=sinks, return_lse=True)
+    for plan in _plans_of_every_kind(heads, options, target):
+        result = attend(Plan(plan), 1.0, softcap=softcap, sinks=sinks, return_lse=True)
     merge_states(*result, *result)
 
 
-def _plans_of_every_kind(geometry: Geometry, rules: Rules, device: torch.device) -> Iterator[Plan]:
+def _plans_of_every_kind(
+    heads: HeadShape, options: PlanOptions, device: torch.device
+) -> Iterator[PlanData]:
     """Plans for one row of one token that between them use every loop and binary."""
     gpu, size = gpu_for(device), Capacity(1, 1, 1)
-    shapes = tile_shapes(geometry, rules, gpu) if gpu else (twin_shape(rules),)
-    fixed = blank_plan(Recipe(geometry, rules, shapes[0]), size, gpu, (device,))
+    configs = tile_configs(heads, options, gpu)
+    fixed = blank_plan(PlanSpec(heads, options, configs[0]), size, gpu, (device,))
     table = torch.zeros(1, 1, dtype=torch.int32, device=device)
     if gpu and plans_on_device(table, device):
-        given = check_device_batch(table, [1], None, geometry.block_size, rules.causal)
+        given = check_device_batch(table, [1], None, heads.block_size, options.causal)
         plan_on_device(fixed, given, size, gpu)
     for kind in (np.int32, np.int64):  # Numba compiles for each
-        batch = check_host_batch(np.zeros((1, 1), kind), [1], [1], geometry, rules)
+        batch = check_host_batch(np.zeros((1, 1), kind), [1], [1], heads, options)
         yield plan_on_host(fixed, batch, gpu)
 
-    for shape in shapes:
+    for config in configs:
         plan = plan_on_host(
-            blank_plan(Recipe(geometry, rules, shape), size, gpu, (device,)), batch, gpu
+            blank_plan(PlanSpec(heads, options, config), size, gpu, (device,)), batch, gpu
         )
         for depth in MERGE_SHAPES:
-            plan._describe(
-                plan._layout._replace(merge_depth=depth, fixed=False, places=1), plan.stats
+            plan.describe(
+                plan.layout._replace(merge_depth=depth, fixed=False, workers=1), plan.stats
             )
             yield plan

@@ -78,7 +78,7 @@ def measure(
 
     peers = flashinfer_backends(batch, workload)
     contenders: dict[str, Attend] = {"kvgrove": partial(workload.attend, plan)}
-    if device.type == "cpu" and not (workload.fp8 or workload.geometry.latent):
+    if device.type == "cpu" and not (workload.fp8 or workload.heads.latent):
         rows = (batch.table, batch.lengths, workload.query_lens(batch))
         contenders["sdpa"] = lambda q, k, v: gather_and_sdpa(q, k, v, *rows)
     elif unshared or not peers:
@@ -91,7 +91,7 @@ def measure(
         name: [partial(attend, q, *cache) for cache in caches]
         for name, attend in (contenders | peers).items()
     }
-    if (plain := Workload(workload.geometry, dtype, device, workload.queries)) != workload:
+    if (plain := Workload(workload.heads, dtype, device, workload.queries)) != workload:
         attend = partial(plain.attend, plain.planning(batch)(), q)
         calls["plain"] = [partial(attend, k.to(dtype), v.to(dtype)) for k, v in caches]
 

@@ -20,16 +20,16 @@ _WORKSPACE_BYTES = 2**28
 
 def flashinfer_backends(batch: Batch, workload: Workload) -> dict[str, Attend]:
     """Each of its backends that can run the workload here, already planned."""
-    geometry, device = workload.geometry, workload.device
+    heads, device = workload.heads, workload.device
     if not (
         device.type == "cuda"
         and find_spec("flashinfer") is not None
         and workload.dtype.itemsize == 2
-        and geometry.head_dim in ((64, 128, 256) if workload.fp8 else (64, 128, 256, 576))
+        and heads.head_dim in ((64, 128, 256) if workload.fp8 else (64, 128, 256, 576))
         and batch.lengths.all()
     ):
         return {}
-    if workload.queries == 1 and not geometry.latent:
+    if workload.queries == 1 and not heads.latent:
         names = ["decode"]
     elif torch.cuda.get_device_capability(device)[0] == 9 and not workload.fp8:
         names = ["fa2", "fa3"]
@@ -40,12 +40,12 @@ def flashinfer_backends(batch: Batch, workload: Workload) -> dict[str, Attend]:
 
 def kvgrove_wrapper(batch: Batch, workload: Workload) -> Attend:
     """The same calls, with the one import changed."""
-    backend = "decode" if workload.queries == 1 and not workload.geometry.latent else "fa2"
+    backend = "decode" if workload.queries == 1 and not workload.heads.latent else "fa2"
     return _plan(import_module("kvgrove.compat.flashinfer"), backend, batch, workload)
 
 
 def _plan(flashinfer: ModuleType, backend: str, batch: Batch, workload: Workload) -> Attend:
-    geometry, dtype, device = workload.geometry, workload.dtype, workload.device
+    heads, dtype, device = workload.heads, workload.dtype, workload.device
     workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
     indices = partial(torch.tensor, dtype=torch.int32)
     blocks = -(-batch.lengths // batch.block_size)
@@ -53,16 +53,16 @@ def _plan(flashinfer: ModuleType, backend: str, batch: Batch, workload: Workload
     pages = indices(np.append(0, blocks.cumsum())), indices(batch.table[used], device=device)
     queries = indices(np.append(0, workload.query_lens(batch).cumsum()))
 
-    if geometry.latent:
+    if heads.latent:
         mla = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace, backend=backend)
-        shape = (geometry.q_heads, 512, 64, geometry.block_size)
+        shape = (heads.q_heads, 512, 64, heads.block_size)
         causal = workload.queries > 1
         mla.plan(
             queries, *pages, indices(batch.lengths), *shape, causal, workload.scale, dtype, dtype
         )
         return lambda q, ckv, kpe: mla.run(*split_latent(q), ckv, kpe)
 
-    rest = (indices((batch.lengths - 1) % batch.block_size + 1), *geometry)
+    rest = (indices((batch.lengths - 1) % batch.block_size + 1), *heads)
     types = {"q_data_type": dtype, "kv_data_type": FP8 if workload.fp8 else dtype}
     if backend == "decode":
         paged = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)

@@ -8,36 +8,36 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from kvgrove.attn.shapes import Geometry
+from kvgrove.attn.plan.spec import HeadShape
 from kvgrove.bench.batches import Batch, trace_batch
 from kvgrove.bench.traces import Request
 from kvgrove.runtime.scalars import check_int
 
 # Few, since each compiles kernels of its own.
-GEOMETRIES = (
-    Geometry(32, 8, 128, 16),  # Llama 3 8B
-    Geometry(32, 8, 128, 8),
-    Geometry(32, 8, 128, 64),
-    Geometry(64, 8, 128, 32),  # Llama 3 70B
-    Geometry(8, 1, 128, 16),  # an eighth of it
-    Geometry(32, 32, 128, 16),  # Llama 2 7B
-    Geometry(16, 8, 128, 128),  # Qwen3 1.7B
-    Geometry(40, 8, 128, 32),  # Qwen2.5 14B
-    Geometry(12, 2, 128, 64),  # Qwen2.5 1.5B
-    Geometry(28, 4, 128, 16),  # Qwen2.5 7B
-    Geometry(32, 2, 128, 32),  # GLM-4 9B
-    Geometry(64, 4, 128, 128),  # Qwen3 235B
-    Geometry(12, 12, 64, 8),  # GPT-2
-    Geometry(32, 8, 64, 16),  # Llama 3.2 1B
-    Geometry(14, 2, 64, 32),  # Qwen2.5 0.5B
-    Geometry(64, 8, 64, 64),  # gpt-oss
-    Geometry(16, 8, 256, 16),  # Gemma 2 9B
-    Geometry(8, 1, 256, 64),  # Gemma 2B
+HEAD_SHAPES = (
+    HeadShape(32, 8, 128, 16),  # Llama 3 8B
+    HeadShape(32, 8, 128, 8),
+    HeadShape(32, 8, 128, 64),
+    HeadShape(64, 8, 128, 32),  # Llama 3 70B
+    HeadShape(8, 1, 128, 16),  # an eighth of it
+    HeadShape(32, 32, 128, 16),  # Llama 2 7B
+    HeadShape(16, 8, 128, 128),  # Qwen3 1.7B
+    HeadShape(40, 8, 128, 32),  # Qwen2.5 14B
+    HeadShape(12, 2, 128, 64),  # Qwen2.5 1.5B
+    HeadShape(28, 4, 128, 16),  # Qwen2.5 7B
+    HeadShape(32, 2, 128, 32),  # GLM-4 9B
+    HeadShape(64, 4, 128, 128),  # Qwen3 235B
+    HeadShape(12, 12, 64, 8),  # GPT-2
+    HeadShape(32, 8, 64, 16),  # Llama 3.2 1B
+    HeadShape(14, 2, 64, 32),  # Qwen2.5 0.5B
+    HeadShape(64, 8, 64, 64),  # gpt-oss
+    HeadShape(16, 8, 256, 16),  # Gemma 2 9B
+    HeadShape(8, 1, 256, 64),  # Gemma 2B
 )
 
 _MAX_ROWS = 1024
 _MAX_ROW_TOKENS = 65536
-_LEAST_CACHE_BYTES = 2**25  # in which some forest of each kind fits, in each geometry
+_LEAST_CACHE_BYTES = 2**25  # in which some forest of each kind fits, in each head shape
 _MAX_READS = 16  # of the largest cache, by attention without sharing
 _LEAST_TOKEN_BYTES = 4096  # counted in those reads, since narrow tokens take time too
 
@@ -67,7 +67,7 @@ class _Level(NamedTuple):
 
 def random_batches(
     count: int, seed: int = 0, cache_bytes: int = 2**30
-) -> Iterator[tuple[Batch, Geometry]]:
+) -> Iterator[tuple[Batch, HeadShape]]:
     """Unshared, lightly shared, wide and deep forests in turn. A larger count only adds more.
 
     Each fits in `cache_bytes` of 16-bit values: a forest that is too large is drawn again.
@@ -75,12 +75,12 @@ def random_batches(
     check_int("cache_bytes", cache_bytes, _LEAST_CACHE_BYTES, 2**40)
     for index in range(count):
         random = np.random.default_rng([seed, index])
-        kind, geometry = _KINDS[index % len(_KINDS)], GEOMETRIES[random.integers(len(GEOMETRIES))]
-        while not _fits(levels := _draw_forest(random, kind), geometry, cache_bytes):
+        kind, heads = _KINDS[index % len(_KINDS)], HEAD_SHAPES[random.integers(len(HEAD_SHAPES))]
+        while not _fits(levels := _draw_forest(random, kind), heads, cache_bytes):
             pass
-        name = "#{} {} {}/{}x{} b{}".format(index, kind.name, *geometry)
+        name = "#{} {} {}/{}x{} b{}".format(index, kind.name, *heads)
         shuffle = int(random.integers(2**32))
-        yield trace_batch(name, _requests(levels), geometry.block_size, shuffle), geometry
+        yield trace_batch(name, _requests(levels), heads.block_size, shuffle), heads
 
 
 def _draw_forest(random: Generator, kind: _Kind) -> list[_Level]:
@@ -101,15 +101,14 @@ def _log_uniform(random: Generator, least: int, most: int) -> int:
     return int(least * math.exp(random.uniform(0, math.log((most + 1) / least))))
 
 
-def _fits(levels: list[_Level], geometry: Geometry, cache_bytes: int) -> bool:
+def _fits(levels: list[_Level], heads: HeadShape, cache_bytes: int) -> bool:
     lengths = np.sum([tokens[nodes] for nodes, tokens in levels], axis=0)
     # A node can fill a block that its parent began, and a row can end in one that it only begins.
-    blocks = sum((-(-tokens // geometry.block_size)).sum() for _, tokens in levels) + len(lengths)
+    blocks = sum((-(-tokens // heads.block_size)).sum() for _, tokens in levels) + len(lengths)
     return bool(
         lengths.max() <= _MAX_ROW_TOKENS
-        and blocks * geometry.block_size * geometry.token_bytes <= cache_bytes
-        and lengths.sum() * max(geometry.token_bytes, _LEAST_TOKEN_BYTES)
-        <= _MAX_READS * cache_bytes
+        and blocks * heads.block_size * heads.token_bytes <= cache_bytes
+        and lengths.sum() * max(heads.token_bytes, _LEAST_TOKEN_BYTES) <= _MAX_READS * cache_bytes
     )
 
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import kvgrove as kg
-from kvgrove.attn.limits import MAX_ROPE_DIM
-from kvgrove.attn.shapes import Geometry
+from kvgrove.attn.plan.limits import MAX_ROPE_DIM
+from kvgrove.attn.plan.spec import HeadShape
 from kvgrove.bench.batches import Batch
 from kvgrove.bench.reference import exact_attention, exact_decode
 from kvgrove.bench.timing import cold_copies
@@ -24,7 +24,7 @@ Caches = tuple[Tensor, Tensor]  # K and V, or MLA's latent and rotary parts
 
 @dataclass(frozen=True)
 class Workload:
-    geometry: Geometry  # MLA's, if its head is too wide to be anything else
+    heads: HeadShape  # MLA's, if its head is too wide to be anything else
     dtype: torch.dtype
     device: torch.device
     queries: int = 1  # for each row that has so many tokens
@@ -34,7 +34,7 @@ class Workload:
 
     @property
     def scale(self) -> float:
-        return float(self.geometry.head_dim**-0.5)
+        return float(self.heads.head_dim**-0.5)
 
     def query_lens(self, batch: Batch) -> NDArray[np.int32]:
         return batch.lengths.clip(1, self.queries)
@@ -47,10 +47,10 @@ class Workload:
             put(batch.table),
             put(batch.lengths),
             query_lens=put(self.query_lens(batch)) if self.queries > 1 else None,
-            num_q_heads=self.geometry.q_heads,
-            num_kv_heads=self.geometry.kv_heads,
-            head_dim=self.geometry.head_dim,
-            block_size=self.geometry.block_size,
+            num_q_heads=self.heads.q_heads,
+            num_kv_heads=self.heads.kv_heads,
+            head_dim=self.heads.head_dim,
+            block_size=self.heads.block_size,
             deterministic=self.deterministic,
             device=self.device,
         )
@@ -60,13 +60,13 @@ class Workload:
 
     def attending(self, plan: kg.Plan, q: Tensor, first: Tensor, second: Tensor) -> partial[Tensor]:
         """kvgrove's call, with nothing around it for the host to do."""
-        if self.geometry.latent:
+        if self.heads.latent:
             return partial(kg.mla_attention, *split_latent(q), first, second, plan, self.scale)
         return partial(kg.attention, q, first, second, plan)
 
     def exact(self, batch: Batch, q: Tensor, caches: Caches) -> Tensor:
         k, v = (cache.to(self.dtype) for cache in caches)
-        if self.geometry.latent:
+        if self.heads.latent:
             k, v = torch.cat([k, v], 2).unsqueeze(2), k.unsqueeze(2)
         rows = (batch.table, batch.lengths)
         if self.queries == 1:
@@ -77,13 +77,13 @@ class Workload:
         """The bytes of cache that any method must read, and the arithmetic that it must do."""
         lengths, queries = batch.lengths.astype(np.int64), self.query_lens(batch).astype(np.int64)
         pairs = int((queries * lengths - queries * (queries - 1) // 2).sum())
-        return work(pairs, distinct, self.geometry, FP8 if self.fp8 else self.dtype)
+        return work(pairs, distinct, self.heads, FP8 if self.fp8 else self.dtype)
 
     def random_data(self, batch: Batch, seed: int) -> tuple[Tensor, list[Caches]]:
         """Queries, and enough caches that a call finds its own cold, as a layer does."""
-        q_heads, kv_heads, head_dim, block_size = self.geometry
+        q_heads, kv_heads, head_dim, block_size = self.heads
         blocks = (batch.num_blocks, block_size)
-        shape = (*blocks, head_dim) if self.geometry.latent else (2, *blocks, kv_heads, head_dim)
+        shape = (*blocks, head_dim) if self.heads.latent else (2, *blocks, kv_heads, head_dim)
         q_shape = (int(self.query_lens(batch).sum(dtype=np.int64)), q_heads, head_dim)
         needed = (math.prod(shape) + math.prod(q_shape)) * self.dtype.itemsize
         if needed > (memory := _memory_bytes(self.device)) // 2:
@@ -97,8 +97,7 @@ class Workload:
         copies = cold_copies(self.device, math.prod(shape) * stored.itemsize)
         caches = [draw(shape).to(stored) for _ in range(copies)]
         return draw(q_shape), [
-            split_latent(cache) if self.geometry.latent else (cache[0], cache[1])
-            for cache in caches
+            split_latent(cache) if self.heads.latent else (cache[0], cache[1]) for cache in caches
         ]
 
 
@@ -106,12 +105,12 @@ def split_latent(joined: Tensor) -> Caches:
     return joined[..., :-MAX_ROPE_DIM], joined[..., -MAX_ROPE_DIM:]
 
 
-def work(pairs: int, distinct: int, geometry: Geometry, stored: torch.dtype) -> tuple[int, int]:
+def work(pairs: int, distinct: int, heads: HeadShape, stored: torch.dtype) -> tuple[int, int]:
     """Bytes and arithmetic, for so many pairs of a query and a key, and so many distinct keys."""
-    v_dim = geometry.head_dim - (MAX_ROPE_DIM if geometry.latent else 0)
+    v_dim = heads.head_dim - (MAX_ROPE_DIM if heads.latent else 0)
     return (
-        distinct * geometry.token_bytes * stored.itemsize // 2,
-        2 * pairs * geometry.q_heads * (geometry.head_dim + v_dim),
+        distinct * heads.token_bytes * stored.itemsize // 2,
+        2 * pairs * heads.q_heads * (heads.head_dim + v_dim),
     )
 
 

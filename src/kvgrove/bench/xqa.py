@@ -16,16 +16,16 @@ _WORKSPACE_BYTES = 2**26  # 8 MiB of semaphores, then a partial result for each 
 
 def check_xqa(workload: Workload) -> None:
     """Refuse what XQA cannot run, before anything is timed."""
-    geometry, device = workload.geometry, workload.device
+    heads, device = workload.heads, workload.device
     on_gpu = device.type == "cuda"
     needs = {
         "one query a row": workload.queries == 1,
-        "KV heads, not --mla": not geometry.latent,
+        "KV heads, not --mla": not heads.latent,
         "a 16-bit cache, not --fp8": not workload.fp8,
-        f"blocks of 16, 32, 64 or 128, got {geometry.block_size}": (
-            geometry.block_size in (16, 32, 64, 128)
+        f"blocks of 16, 32, 64 or 128, got {heads.block_size}": (
+            heads.block_size in (16, 32, 64, 128)
         ),
-        f"heads of 64, 128 or 256, got {geometry.head_dim}": geometry.head_dim in (64, 128, 256),
+        f"heads of 64, 128 or 256, got {heads.head_dim}": heads.head_dim in (64, 128, 256),
         f"a Hopper or Blackwell GPU, but the device is {device}": (
             on_gpu and torch.cuda.get_device_capability(device)[0] in (9, 10, 12)
         ),

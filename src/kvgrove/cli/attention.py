@@ -71,7 +71,7 @@ def bench_attention(
     "plain" is kvgrove without them. A random batch's name ends in its shape: 32/8x128 b16 is 32
     query heads, 8 KV heads of 128 channels, and blocks of 16.
     """
-    from kvgrove.attn.shapes import Geometry
+    from kvgrove.attn.plan.spec import HeadShape
     from kvgrove.bench.attention import measure
     from kvgrove.bench.random_batches import random_batches
     from kvgrove.bench.timing import describe_machine
@@ -92,10 +92,10 @@ def bench_attention(
     features = {"fp8": fp8, "deterministic": deterministic, "device_plan": device_plan}
     values = options.torch_dtype(dtype)
 
-    def workload(geometry: Geometry) -> Workload:
-        return Workload(geometry, values, device, queries, **features)
+    def workload(heads: HeadShape) -> Workload:
+        return Workload(heads, values, device, queries, **features)
 
-    cases: Iterable[tuple[Batch, Geometry]]
+    cases: Iterable[tuple[Batch, HeadShape]]
     if random:
         _refuse_with_random(
             {"a tree": trees, "--reference": reference, "--rollouts": rollouts, "--trace": trace}
@@ -109,14 +109,14 @@ def bench_attention(
         kv_heads = 1 if mla else kv_heads or 8
         head_dim = 576 if mla else check_int("--head-dim", head_dim or 128, 1, 256)
         usual_heads, usual_block = (64, 32) if reference else (32, 16)
-        geometry = Geometry(q_heads or usual_heads, kv_heads, head_dim, block_size or usual_block)
+        heads = HeadShape(q_heads or usual_heads, kv_heads, head_dim, block_size or usual_block)
         if xqa:
-            check_xqa(workload(geometry))
+            check_xqa(workload(heads))
         trees = [*(REFERENCE_TREES if reference else ()), *(trees or ())]
-        span, size = range(start, start + requests), geometry.block_size
+        span, size = range(start, start + requests), heads.block_size
         chosen = batches.choose_batches(trees, rollouts, trace, span, size, seed, on_gpu)
-        cases = [(batch, geometry) for batch in chosen]
-        shape, common = "{}/{} heads of {}, blocks of {}".format(*geometry), geometry._asdict()
+        cases = [(batch, heads) for batch in chosen]
+        shape, common = "{}/{} heads of {}, blocks of {}".format(*heads), heads._asdict()
 
     machine = describe_machine(device)
     setting = (
@@ -126,10 +126,10 @@ def bench_attention(
     )
     say(f"{setting}. Times are in microseconds.")
     results, rows = [], []
-    for batch, geometry in progress(cases, "Checking and timing", random):
-        result = measure(batch, workload(geometry), seed, wrapper, xqa=xqa, unshared=not random)
+    for batch, heads in progress(cases, "Checking and timing", random):
+        result = measure(batch, workload(heads), seed, wrapper, xqa=xqa, unshared=not random)
         results.append(result)
-        rows.append(asdict(result) | geometry._asdict())
+        rows.append(asdict(result) | heads._asdict())
     show_results(results)
     if random:
         show_spread(results)

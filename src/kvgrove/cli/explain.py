@@ -10,7 +10,7 @@ from kvgrove.cli import batches, options
 from kvgrove.cli.terminal import say
 
 if TYPE_CHECKING:
-    from kvgrove.attn.forest import Node
+    from kvgrove.attn.planning.host.forest import Node
 
 
 def explain(
@@ -29,7 +29,7 @@ def explain(
 ) -> None:
     """Draw a batch's prefix tree, and count the tokens attended, distinct and loaded."""
     import kvgrove as kg
-    from kvgrove.attn.forest import find_forest, grow_nodes
+    from kvgrove.attn.planning.host.forest import find_forest, grow_nodes
     from kvgrove.runtime.backend import resolve_device
 
     device = resolve_device(device_name)

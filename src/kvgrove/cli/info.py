@@ -16,8 +16,8 @@ def info(device_name: options.DeviceName = None) -> None:
     """Print the versions, the device and the backend in use."""
     import torch
 
-    from kvgrove.attn.shapes import describe_gpu
     from kvgrove.runtime.backend import resolve_device, uses_triton
+    from kvgrove.runtime.gpu import describe_gpu
 
     _show("kvgrove", kvgrove.__version__)
     _show("python", f"{platform.python_version()} on {platform.system()}")

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgrove.attn.limits import MAX_ROW_TOKENS
 from kvgrove.attn.ops import attention
+from kvgrove.attn.plan.limits import MAX_ROW_TOKENS
+from kvgrove.attn.plan.plan import Plan
 from kvgrove.attn.planner import Planner, plan
-from kvgrove.attn.plans import Plan
 from kvgrove.cache.indices import INDEX_DTYPES, upload
 from kvgrove.compat.flashinfer._batch import Batch
 from kvgrove.compat.flashinfer._layout import PagedKVCache, split_cache

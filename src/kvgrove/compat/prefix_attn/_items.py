@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kvgrove.attn.arguments import Indices, check_batch
-from kvgrove.attn.forest import find_forest, grow_nodes
-from kvgrove.attn.tiles import cut_tiles
+from kvgrove.attn.planning.host.forest import find_forest, grow_nodes
+from kvgrove.attn.planning.host.tiles import cut_tiles
+from kvgrove.attn.planning.inputs import Indices, check_batch
 from kvgrove.compat.prefix_attn.data_class import KernelInfo, PackedBox
 from kvgrove.runtime.checks import check_int
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import kvgrove as kg
-from kvgrove.attn.arguments import Indices, check_batch
+from kvgrove.attn.planning.inputs import Indices, check_batch
 from kvgrove.compat.prefix_attn._items import Tiles, recover_batch
 from kvgrove.compat.prefix_attn.data_class import Device, KernelInfo
 from kvgrove.runtime.backend import resolve_device

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvgrove.attn.arguments import Indices
+from kvgrove.attn.planning.inputs import Indices
 from kvgrove.compat.prefix_attn._items import Item, SortedBatch, Tiles, describe, pack, rows_in
 from kvgrove.compat.prefix_attn.data_class import Device, KernelInfo, PackedBox, SeqGroup
 from kvgrove.runtime.checks import check_int

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from kvgrove.attn.arguments import Indices, check_batch, check_geometry
-from kvgrove.attn.forest import find_forest
+from kvgrove.attn.planning.host.forest import find_forest
+from kvgrove.attn.planning.inputs import Indices, check_batch, check_heads
 from kvgrove.bench.timing import Ceilings, ceilings
 from kvgrove.bench.workload import work
 
@@ -24,11 +24,11 @@ def calc_theoretical(
 
     Without `seq_lens`, every entry of the table counts as a full block.
     """
-    geometry = check_geometry(nheads_q, nheads_kv, head_dim, block_size)
+    heads = check_heads(nheads_q, nheads_kv, head_dim, block_size)
     if seq_lens is None:
         seq_lens = np.array([len(row) * block_size for row in block_table], np.int64)
     forest = find_forest(*check_batch(block_table, seq_lens, block_size), block_size)
     limits = _H100
     if isinstance(block_table, torch.Tensor) and block_table.is_cuda:
         limits = ceilings(block_table.device, dtype)
-    return limits.floor(*work(forest.attended, forest.distinct, geometry, dtype)) / 1000
+    return limits.floor(*work(forest.attended, forest.distinct, heads, dtype)) / 1000

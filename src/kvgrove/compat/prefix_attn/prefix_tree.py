@@ -1,6 +1,6 @@
 """PAT's Python planner, which returns its work items as lists."""
 
-from kvgrove.attn.arguments import Indices
+from kvgrove.attn.planning.inputs import Indices
 from kvgrove.compat.prefix_attn._items import SortedBatch, Tiles, describe, rows_in
 from kvgrove.compat.prefix_attn.data_class import KernelInfo
 from kvgrove.runtime.checks import check_int

@@ -20,7 +20,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from kvgrove import __version__
-from kvgrove.attn.limits import MAX_HEAD_DIM
+from kvgrove.attn.plan.limits import MAX_HEAD_DIM
 from kvgrove.cache.fp8 import FORMATS
 from kvgrove.integrations.vllm.layer import Layer, Step
 from kvgrove.integrations.vllm.planning import StepPlanner

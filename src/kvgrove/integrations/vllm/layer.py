@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvgrove.attn.ops import attention
-from kvgrove.attn.plans import Plan
+from kvgrove.attn.plan.plan import Plan
 from kvgrove.cache.fp8 import FORMATS
 from kvgrove.cache.tokens import reshape_and_cache_flash
 

@@ -1,0 +1,1 @@
+"""Attention in CUDA C++. Importing `launch` needs NVRTC, and `backend` does not."""

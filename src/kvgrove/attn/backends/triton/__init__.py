@@ -1,0 +1,1 @@
+"""Attention in Triton. Importing `launch` imports Triton, and `backend` does not."""

@@ -1,0 +1,1 @@
+"""A plan and its format: what the planners write, and the backends read."""

@@ -1,0 +1,75 @@
+"""The tables that the planning kernels hand to each other, and how they all are compiled.
+
+Each table is stored field by field, as (pointer, entries in a field).
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+# The rows, int32. These fields are in the caller's order:
+GIVEN_START = tl.constexpr(0)  # the first token that any of its queries sees
+GIVEN_LENGTH = tl.constexpr(1)
+GIVEN_QUERIES = tl.constexpr(2)
+GIVEN_TOKEN = tl.constexpr(3)  # the caller's index of its first query
+GIVEN_RANK = tl.constexpr(4)
+# And these in sorted order. The last three have one more entry, for the total.
+ROW_SOURCE = tl.constexpr(5)  # the caller's index
+ROW_START = tl.constexpr(6)
+ROW_LENGTH = tl.constexpr(7)
+ROW_REPEATED = tl.constexpr(8)  # tokens that the row before it has too
+ROW_LINK_START = tl.constexpr(9)  # the steps that it takes from that row
+ROW_LINK_STOP = tl.constexpr(10)
+ROW_BEST_START = tl.constexpr(11)  # of a tile that would end with it
+ROW_TILE_START = tl.constexpr(12)
+ROW_TILE_STOP = tl.constexpr(13)
+ROW_FIRST_QUERY = tl.constexpr(14)
+ROW_FIRST_KV_TILE = tl.constexpr(15)
+ROW_FIRST_Q_TILE = tl.constexpr(16)
+ROW_FIELDS = 17
+
+# The bands, int64.
+Q_TILE_FIRST_KV_TILE = tl.constexpr(0)
+Q_TILE_KV_TILES = tl.constexpr(1)
+Q_TILE_QUERY = tl.constexpr(2)
+Q_TILE_QUERIES = tl.constexpr(3)
+Q_TILE_WORK = tl.constexpr(4)  # the steps and overheads of the bands before it; then the total
+Q_TILE_FIELDS = 5
+
+# Each candidate deal, int32: where each place starts, and then where the last one ends.
+WORKER_Q_TILE = tl.constexpr(0)
+WORKER_OFFSET = tl.constexpr(1)  # in steps; more than 0 where the band is cut
+WORKER_FIELDS = tl.constexpr(2)
+
+CHUNK = tl.constexpr(256)  # entries that a program handles at once
+
+
+def planning_kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, such that the binary depends on `C`, a `build.Constants`, alone."""
+    names = [name for name in inspect.signature(function).parameters if name != "C"]
+    return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
+
+
+@triton.jit
+def at(table: tl.tuple, FIELD: tl.constexpr, index: tl.tensor) -> tl.tensor:
+    return table[0] + FIELD * table[1] + index
+
+
+@triton.jit
+def read(table: tl.tuple, FIELD: tl.constexpr, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(at(table, FIELD, index), mask=mask, other=0)
+
+
+@triton.jit
+def search(table: tl.tuple, FIELD: tl.constexpr, last: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """For each value, the last index up to `last` at which a rising field is no greater."""
+    found = tl.full(values.shape, 0, tl.int32)
+    span = last + 1
+    while span > 1:
+        half = span // 2
+        found = tl.where(tl.load(at(table, FIELD, found + half)) <= values, found + half, found)
+        span -= half
+    return found

@@ -1,0 +1,1 @@
+"""The planner for the host, compiled with Numba. Start at `build.py`."""
