@@ -53,3 +53,21 @@ def test_bad_input_ends_in_a_message(kvgrove_command, tmp_path):
         done = kvgrove_command("replay", *args)
         assert (done.code != 0, done.out, message in done.err) == (True, "", True), args
     assert trace.read_text() == original
+
+
+@pytest.mark.parametrize("command", [["replay"], ["bench", "attention", "--trace"]])
+@pytest.mark.parametrize("option", ["--json", "--csv", "--plot"])
+def test_a_traces_tables_are_spared(kvgrove_command, tmp_path, command, option):
+    trace, table = write_ragpulse(tmp_path), tmp_path / "2_passages.jsonl"
+    original = table.read_text()
+    (link := tmp_path / "link.svg").symlink_to(table)
+    for target in (table, link):
+        done = kvgrove_command(*command, trace, option, target)
+        assert (done.code, table.read_text()) == (1, original)
+    assert f"would overwrite the trace ({table})" in done.err
+
+
+def test_a_trace_too_long_to_replay_is_refused(kvgrove_command, tmp_path):
+    trace = write_ragpulse(tmp_path)
+    (tmp_path / "3_history.jsonl").write_text('{"history_id": 1, "token_length": 1e15}')
+    assert "over the limit of 268,435,456 blocks" in kvgrove_command("replay", trace).err

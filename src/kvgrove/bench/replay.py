@@ -18,6 +18,7 @@ from kvgrove.blocks.prefix_cache import PrefixCache
 
 CLAIRVOYANT = "clairvoyant"
 CURVES = (*POLICIES, CLAIRVOYANT)
+MAX_BLOCKS = 2**28  # over all prompts
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Replay:
         namer = BlockNamer(block_size)
         self.block_size = block_size
         self.prompt_tokens = sum(request.prompt_tokens for request in requests)
+        if self.prompt_tokens > MAX_BLOCKS * block_size:
+            raise ValueError(
+                f"the trace's {self.prompt_tokens:,} prompt tokens are over the limit of "
+                f"{MAX_BLOCKS:,} blocks of {block_size}"
+            )
         self.prompts = [
             Prompt(np.array(namer(request), np.int64), request.prompt_tokens % block_size > 0)
             for request in requests

@@ -4,11 +4,15 @@ import csv
 import io
 import json
 import os
-from collections.abc import Mapping, Sequence
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvgrove.runtime.extras import require
+from kvgrove.runtime.lines import DASH, input_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,36 +22,49 @@ Row = Mapping[str, Any]
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def check_output(path: Path | None) -> None:
-    """Refuse a path that cannot be written, before time is spent on what would go there."""
-    if path is None:
-        return
-    if path.is_dir():
-        raise ValueError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if not os.access(path.parent, os.W_OK):
-        raise ValueError(f"cannot write {path}: the folder {path.parent} is read-only")
+def is_stdout(path: Path) -> bool:
+    return path == DASH or str(path) in ("/dev/stdout", "/dev/fd/1")
 
 
-def check_spares_trace(path: Path | None, trace: Path | None) -> None:
-    """Refuse to write over the trace that is being read, or over a file of its folder."""
-    if path and trace and path.resolve() in map(Path.resolve, (trace, *trace.glob("*.jsonl"))):
-        raise ValueError(f"cannot write {path}: that would overwrite the trace")
+def is_stream(path: Path) -> bool:
+    """Standard output, a pipe or a device: it takes bytes, and cannot be replaced or read back."""
+    return is_stdout(path) or (path.exists() and not path.is_file())
+
+
+def check_output(*paths: Path | None, **reads: Iterable[Path]) -> None:
+    """Refuse paths that cannot be written, before time is spent on what would go there.
+
+    None may be another of them, or a file that the command reads, under any name. `reads` has
+    those files, by what they are to the user: `trace=[...]`.
+    """
+    given = [path for path in paths if path is not None]
+    for path in given:
+        if not is_stdout(path):
+            _check_writable(path)
+    for path, other in combinations((path for path in given if not is_stream(path)), 2):
+        if os.path.realpath(path) == os.path.realpath(other) or _file_id(path) & _file_id(other):
+            raise ValueError(f"cannot write both {path} and {other}: they are one file")
+    written = {each: path for path in given for each in _file_id(path, "/dev/stdout")}
+    for what, sources in reads.items() if written else ():
+        for source in sources:
+            for each in _file_id(source, "/dev/stdin") & written.keys():
+                raise ValueError(
+                    f"cannot write {written[each]}: that would overwrite the {what} "
+                    f"({input_name(source)}), which this command reads"
+                )
 
 
 def check_plot_output(path: Path | None) -> None:
-    """As `check_output`, for a plot."""
+    """What a plot needs, beyond `check_output`."""
     if path is None:
         return
     require("matplotlib", "a plot")
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise ValueError(f"a plot's name must end in {', '.join(_PLOT_SUFFIXES)}, got {path}")
-    check_output(path)
 
 
 def write_json(path: Path, document: object) -> None:
-    _replace(path, (json.dumps(document, indent=2, allow_nan=False) + "\n").encode())
+    _write(path, (json.dumps(document, indent=2, allow_nan=False) + "\n").encode())
 
 
 def write_csv(path: Path, rows: Sequence[Row]) -> None:
@@ -56,7 +73,7 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
     writer = csv.DictWriter(text, fieldnames=list(rows[0]))
     writer.writeheader()
     writer.writerows({key: _defuse(value) for key, value in row.items()} for row in rows)
-    _replace(path, text.getvalue().encode(errors="backslashreplace"))
+    _write(path, text.getvalue().encode(errors="backslashreplace"))
 
 
 def write_plot(path: Path, figure: "Figure") -> None:
@@ -68,7 +85,7 @@ def write_plot(path: Path, figure: "Figure") -> None:
     fonts = ["DejaVu Sans", "Helvetica", "Arial"]  # the first is measured, and is the widest
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvgrove", "font.sans-serif": fonts}):
         figure.savefig(image, format=kind, dpi=150, bbox_inches="tight", metadata=undated)
-    _replace(path, image.getvalue())
+    _write(path, image.getvalue())
 
 
 def _defuse(value: object) -> object:
@@ -77,10 +94,44 @@ def _defuse(value: object) -> object:
     return value
 
 
-def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _check_writable(path: Path) -> None:
+    folder = Path(os.path.realpath(path)).parent
+    if path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder")
+    if path.exists():
+        if not os.access(path, os.W_OK):
+            raise ValueError(f"cannot write {path}: it is read-only")
+    elif not folder.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {folder} does not exist")
+    elif not os.access(folder, os.W_OK):
+        raise ValueError(f"cannot write {path}: the folder {folder} is read-only")
+
+
+def _file_id(path: Path, dash: str = "") -> set[tuple[int, int]]:
+    """What all the names of a plain file have in common. Anything else has nothing."""
+    name = dash if path == DASH else path
+    if not os.path.isfile(name):
+        return set()
+    status = os.stat(name)
+    return {(status.st_dev, status.st_ino)}
+
+
+def _write(path: Path, content: bytes) -> None:
+    """A draft takes the file's place, unless that would cut off a pipe's reader or a hard link."""
+    target = Path(os.path.realpath(path))
+    if is_stdout(path):
+        sys.stdout.flush()
+        sys.stdout.buffer.write(content)
+    elif is_stream(path) or (
+        path.exists() and (path.stat().st_nlink > 1 or not os.access(target.parent, os.W_OK))
+    ):
+        path.write_bytes(content)
+    else:
+        draft = target.with_name(f".kvgrove.{os.getpid()}.tmp")
+        try:
+            draft.write_bytes(content)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvgrove.runtime.lines import parse_object, read_lines
+from kvgrove.runtime.lines import input_name, read_objects
 
 MOONCAKE_CHUNK_TOKENS = 512
 
@@ -48,8 +48,16 @@ def read_trace(path: Path) -> list[Request]:
             chunks = _mooncake_chunks(line)
         requests.append(Request(line.timestamp(), chunks, line.count("output_length")))
     if not requests:
-        raise ValueError(f"{path} holds no requests")
+        raise ValueError(f"{input_name(path)} holds no requests")
     return sorted(requests, key=lambda request: request.timestamp)
+
+
+def trace_files(path: Path | None) -> list[Path]:
+    """The files that `read_trace` may read."""
+    if path is None:
+        return []
+    path = _find_trace(path) if path.is_dir() else path
+    return [path, *(path.parent / name for _, name, _ in _RAGPULSE_PARTS)]
 
 
 class BlockNamer:
@@ -127,7 +135,7 @@ def _find_trace(folder: Path) -> Path:
 
 
 def _read_lines(path: Path) -> Iterator[_Line]:
-    return (_Line(place, parse_object(place, line)) for place, line in read_lines(path))
+    return (_Line(place, fields) for place, fields in read_objects(path))
 
 
 def _mooncake_chunks(line: _Line) -> tuple[Chunk, ...]:

@@ -8,6 +8,7 @@ import typer
 
 from kvgrove.bench import report
 from kvgrove.bench.batches import REFERENCE_TREES, Batch
+from kvgrove.bench.traces import trace_files
 from kvgrove.cli import batches, options
 from kvgrove.cli.terminal import printable, progress, say
 from kvgrove.runtime.scalars import check_int
@@ -80,9 +81,7 @@ def bench_attention(
     from kvgrove.cli.attention_results import show_results, show_spread
     from kvgrove.runtime.backend import resolve_device
 
-    for output in (json_path, csv_path):
-        report.check_output(output)
-        report.check_spares_trace(output, trace)
+    report.check_output(json_path, csv_path, plot_path, trace=trace_files(trace))
     report.check_plot_output(plot_path)
     device = resolve_device(device_name)
     on_gpu = device.type == "cuda"

@@ -19,6 +19,7 @@ from kvgrove.cli.options import (
     QHeads,
     Seed,
     TokenCounts,
+    model_files,
     torch_dtype,
 )
 from kvgrove.cli.results import TIMING_COLUMNS, measure_all
@@ -50,7 +51,7 @@ def mrope(
     from kvgrove.bench.measure import Bench
     from kvgrove.bench.rope import CSV_COLUMNS, DEFAULT_SWEEP, Shard, time_mrope
 
-    check_output(output_csv)
+    check_output(_stamped(output_csv), json, model=model_files(model_name, json))
     bench = Bench.on(device, torch_dtype(dtype), seed)
     sweep = {model_name: (1,)} if model_name else DEFAULT_SWEEP
     shards = [

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +9,12 @@ import typer
 
 if TYPE_CHECKING:
     import torch
+
+
+_MODEL_FILES = (
+    *("*config.json", "*.safetensors", "*.bin", "*.index.json", "tokenizer*", "vocab.*"),
+    *("merges.txt", "*.model", "*_tokens*.json", "chat_template.*"),
+)
 
 
 class DType(StrEnum):
@@ -30,6 +37,17 @@ TokenCounts = Annotated[
 KvHeads = Annotated[int, typer.Option(min=1, help="KV heads.")]
 HeadSize = Annotated[int, typer.Option(min=1, help="Channels in a head.")]
 BlockSize = Annotated[int, typer.Option(min=1, help="Tokens in a block.")]
+
+
+def model_files(model: str, output: Path | None) -> Iterator[Path]:
+    """The files that loading `model` may read.
+
+    The Hub's cache and an adapter's base are elsewhere, so a model beside `output` counts too.
+    """
+    for folder in (Path(model), *([output.parent] if output else [])):
+        if (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
+            for pattern in _MODEL_FILES:
+                yield from folder.glob(pattern)
 
 
 def torch_dtype(dtype: DType) -> "torch.dtype":

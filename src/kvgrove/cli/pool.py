@@ -36,8 +36,7 @@ def pool(
     counts = allocate_blocks or [count for count in _COUNTS if count <= usable] or [usable]
     for count in counts:
         check_int("--allocate-blocks, which must fit beside the null block,", count, 1, usable)
-    check_output(json)
-    check_output(csv)
+    check_output(json, csv)
 
     makers = {"kvgrove": bench.OURS}
     try:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kvgrove.bench import report
-from kvgrove.bench.traces import MOONCAKE_CHUNK_TOKENS, Request, read_trace
+from kvgrove.bench.traces import MOONCAKE_CHUNK_TOKENS, Request, read_trace, trace_files
 from kvgrove.cli.options import CsvPath, JsonPath, PlotPath
 from kvgrove.cli.terminal import printable, progress, say, show_table
 
@@ -32,9 +32,7 @@ def replay(
     from kvgrove.bench.replay import CURVES, Replay
 
     report.check_plot_output(plot)
-    for output in (json, csv):
-        report.check_output(output)
-        report.check_spares_trace(output, trace)
+    report.check_output(json, csv, plot, trace=trace_files(trace))
     requests = read_trace(trace)
     block_size = block_size or _natural_block_size(requests)
     run = Replay(requests, block_size)

@@ -32,8 +32,7 @@ def measure_all(
 
     from kvgrove.bench.timing import describe_machine
 
-    check_output(json_path)
-    check_output(csv_path)
+    check_output(json_path, csv_path)
     try:
         rows = [measure() for measure in progress(measurements, "Measuring")]
     except RuntimeError as error:

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-_EXTRA_OF = {"PIL": "models", "matplotlib": "plot", "transformers": "models"}
+_EXTRA_OF = {"PIL": "models", "matplotlib": "plot", "pyarrow": "models", "transformers": "models"}
 
 
 def install_command(package: str) -> str:

@@ -1,0 +1,161 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+import kvgrove as kg
+from kvgrove.cli.prompt_files.formats import Format, Row
+from kvgrove.cli.prompt_files.jobs import JobReader
+from kvgrove.cli.prompt_files.settings import TEMPLATE_KEYS
+from kvgrove.engine.chat import CHAT_OPTIONS
+
+USUAL = kg.SamplingParams(max_tokens=128)
+CHAT = [{"role": "user", "content": "Hi"}]
+SYSTEM = {"role": "system", "content": "Be brief"}
+BEGUN = [*CHAT, {"role": "assistant", "content": "Well"}]
+TOOLS = [{"type": "function", "function": {"name": "saw"}}]
+VERL = {"data_source": "sums", "ability": "math", "reward_model": {"ground_truth": "4"}}
+
+
+def job(record, format=Format.jsonl, index=0, **options):
+    return JobReader(USUAL, **options).read(index, Row("line 7", record, format))
+
+
+def request(url, **body):
+    return {"custom_id": "a", "method": "POST", "url": url, "body": {"model": "gpt", **body}}
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt"),
+    [
+        ({"prompt": "Hi", "messages": None, "id": 1, "answer": "x", "N": 5}, {"messages": CHAT}),
+        ({"prompt": "Hi", "body": {"n": 3}, "model": "gpt", "images": []}, {"messages": CHAT}),
+        ({"prompt": CHAT, "extra_info": {"seed": 1}, **VERL}, {"messages": CHAT}),
+        ({"prompt": CHAT, "chosen": BEGUN[1:], "rejected": BEGUN[1:]}, {"messages": CHAT}),
+        ({"prompt": [1, 2]}, {"prompt_token_ids": [1, 2]}),
+        ({"prompt": "Hi", "system": "Be brief"}, {"messages": [SYSTEM, *CHAT]}),
+        ({"messages": [SYSTEM, *CHAT], "system": "Be brief"}, {"messages": [SYSTEM, *CHAT]}),
+        ({"prompt": "Hi", "system": "", "tools": []}, {"messages": CHAT}),
+        ({"prompt": CHAT, "tools": json.dumps(TOOLS)}, {"messages": CHAT, "tools": TOOLS}),
+        (
+            {"prompt": "Hi", "enable_thinking": False, "chat_template_kwargs": {"a": 1}},
+            {"messages": CHAT, "chat_template_kwargs": {"enable_thinking": False, "a": 1}},
+        ),
+        ({"messages": BEGUN}, {"messages": BEGUN}),
+        (
+            {"prompt": BEGUN},
+            {"messages": BEGUN, "add_generation_prompt": False, "continue_final_message": True},
+        ),
+        (
+            request("/v1/chat/completions", messages=CHAT, tools=TOOLS, tool_choice="auto"),
+            {"messages": CHAT, "tools": TOOLS},
+        ),
+        (request("/v1/completions", prompt="Hi", user="me"), {"prompt": "Hi"}),
+        (
+            request("/v1/responses", input="Hi", instructions="Be brief"),
+            {"messages": [SYSTEM, *CHAT]},
+        ),
+    ],
+)
+def test_a_row_becomes_a_prompt(record, prompt):
+    made = job(record)
+    assert (made.for_engine(has_template=True), made.params) == (prompt, USUAL)
+
+
+@pytest.mark.parametrize(
+    ("asked", "changes"),
+    [
+        ({"max_tokens": 20.0, "n": float("nan")}, {"max_tokens": 20}),
+        ({"max_new_tokens": 3, "num_return_sequences": 2}, {"max_tokens": 3, "n": 2}),
+        ({"max_completion_tokens": 3, "max_tokens": 3}, {"max_tokens": 3}),
+        ({"maxTokens": 3, "top-p": 0.5}, {"max_tokens": 3, "top_p": 0.5}),
+        ({"do_sample": False, "temperature": 0.7}, {"temperature": 0}),
+        ({"do_sample": True, "stop_strings": ["a"]}, {"stop": ["a"]}),
+        ({"stop": '["a"]'}, {"stop": ['["a"]']}),
+        ({"logprobs": True}, {"logprobs": 0}),
+        ({"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
+        ({"logprobs": False}, {}),
+        ({"sampling_params": {"top_k": 5}, "extra_body": {"seed": 1}}, {"top_k": 5, "seed": 1}),
+        ({"repetition_penalty": 1.0, "presence_penalty": 0, "logit_bias": {}}, {}),
+    ],
+)
+def test_settings_are_applied_under_any_name(asked, changes):
+    expected = replace(USUAL, **changes)
+    assert job({"prompt": "Hi", **asked}).params == expected
+    assert job(request("/v1/completions", prompt="Hi", **asked)).params == expected
+
+
+def test_no_chat_option_of_the_engine_is_taken_for_the_users_own():
+    assert set(CHAT_OPTIONS) <= set(TEMPLATE_KEYS)
+
+
+def test_cells_are_read_as_what_they_stand_for():
+    cells = {"Prompt": str(CHAT), "Max Tokens": "20.0", "temperature": "0,5", "N": " 2", "seed": ""}
+    cells |= {"ignore_eos": "TRUE", "stop": "['a', 'b']", "top_p": ".5", "min_p": "0.0"}
+    made = job(cells, Format.csv)
+    assert made.prompt == {"messages": CHAT}
+    assert made.params == kg.SamplingParams(
+        max_tokens=20, temperature=0.5, n=2, ignore_eos=True, stop=["a", "b"], top_p=0.5
+    )
+    made = job({"prompt": "[1, 2]", "stop": "[END]"}, Format.csv)
+    assert (made.prompt, made.params.stop) == ({"prompt": "[1, 2]"}, ["[END]"])
+
+
+def test_parquets_filler_reaches_no_template():
+    made = job({"prompt": [CHAT[0] | {"tool_calls": None}]}, Format.parquet)
+    assert made.prompt == {"messages": CHAT}
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"prompt": None, "question": "x"}, "keys are 'prompt', 'question'.*--prompt-field"),
+        ({"messages": CHAT}, "prompt and messages: choose one"),
+        ({"prompt": 7}, "prompt must be text, messages or token ids, got 7"),
+        ({"repetition_penalty": 1.1}, "cannot apply repetition_penalty"),
+        ({"image": "a.png"}, "cannot apply image.*--own-key 'image'"),
+        ({"response_format": {"type": "json_object"}}, "cannot apply response_format"),
+        ({"num_beams": "4"}, "cannot apply num_beams"),
+        ({"sampling_params": {"new_knob": 1}}, "cannot apply new_knob"),
+        ({"prompt": None, **request("/v1/completions", prompt="x", knob=1)}, "cannot apply knob"),
+        ({"prompt": None, **request("/v1/embeddings", input="x")}, "url must"),
+        ({"max_tokens": 2, "max_new_tokens": 3}, "max_tokens and max_new_tokens"),
+        ({"max_tokens": 2.5}, "max_tokens must be an integer"),
+        ({"max_tokens": "2.000"}, "may mean thousands"),
+        ({"max_tokens": "1,200"}, "max_tokens must be a number"),
+        ({"do_sample": True, "temperature": 0}, "do_sample needs"),
+        ({"prompt": [SYSTEM, *CHAT], "system": "Ramble"}, "also a system message"),
+        ({"prompt": [1], "tools": TOOLS}, "tools needs a chat template"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused_by_name(asked, message):
+    with pytest.raises(ValueError, match=f"line 7: .*{message}"):
+        job({"prompt": "Hi", **asked}).for_engine(has_template=True)
+
+
+@pytest.mark.parametrize(("raw", "has_template"), [(True, True), (False, False)])
+def test_raw_text_cannot_take_a_system_message(raw, has_template):
+    assert job({"prompt": "Hi"}, raw=raw).for_engine(has_template) == {"prompt": "Hi"}
+    with pytest.raises(ValueError, match="system needs a chat template"):
+        job({"prompt": "Hi", "system": "x"}, raw=raw).for_engine(has_template)
+
+
+def test_a_huge_prompt_is_refused_before_any_model_is_loaded():
+    with pytest.raises(ValueError, match="over the limit of 33,554,432 characters"):
+        job({"prompt": "x" * (2**25 + 1)})
+
+
+def test_the_user_says_which_key_is_the_prompt_and_which_are_data():
+    record = {"prompt": "no", "messages": CHAT, "info": {"q": "Why?"}, "image": "a.png", "n": 9}
+    for field, prompt in [("messages", {"messages": CHAT}), ("info.q", {"prompt": "Why?"})]:
+        made = job(record, field=field, own_keys=["image", "n"])
+        assert (made.prompt, made.params, made.row.record) == (prompt, USUAL, record)
+    with pytest.raises(ValueError, match="nothing under 'q'; its keys are 'prompt', 'messages'"):
+        job(record, field="q")
+
+
+def test_each_row_has_a_seed_of_its_own():
+    pairs = [(seed, index) for seed in range(12) for index in range(12)]
+    seeds = {job({"prompt": "x"}, index=index, seed=seed).params.seed for seed, index in pairs}
+    assert len(seeds) == len(pairs)
+    assert job({"prompt": "x", "seed": 0}, seed=1).params.seed == 0
