@@ -97,6 +97,7 @@ def draw_from_llama(capability):
 def test_the_kernel_compiles_without_spills():
     (binary,) = compile_launches(draw_from_llama, 90)
     assert binary.stack == 0
+    assert binary.registers <= 64
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from kvgrove.runtime.launch import Launcher
 from kvgrove.runtime.scalars import padded
 
 _BLOCK = 4096
+_REGISTERS = 64  # two programs then fit an SM, and 256 draws run in one wave on an H100
 _INF = tl.constexpr(float("inf"))
 
 
@@ -104,5 +105,6 @@ def draw(logits: Tensor, sources: Tensor, settings: Tensor) -> Tensor:
         (logits, sources, settings, tokens),
         (vocab_size, min(padded(vocab_size), _BLOCK)),
     )
-    _launch(logits.device, (len(tokens), 1, 1), tensors, (), layout, num_warps=16)
+    grid = (len(tokens), 1, 1)
+    _launch(logits.device, grid, tensors, (), layout, num_warps=16, maxnreg=_REGISTERS)
     return tokens
