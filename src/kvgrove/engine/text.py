@@ -79,8 +79,11 @@ class Transcript:
         self._detokenizer, self._prompt, self._params = detokenizer, prompt, params
         self._skip = params.skip_special_tokens
         self._stops: Sequence[str] = params.stop or ()
-        self._reach = max((len(stop.encode()) for stop in self._stops), default=0) + _MARGIN
+        self._endings = {stop[-1] for stop in self._stops}
+        self._endings |= {_BROKEN for char in self._endings if not char.isascii()}
+        self._reach = max(map(len, self._stops), default=0) + _MARGIN
         self._searched = 0  # no stop string can begin in this many tokens
+        self._mark = (0, 0)  # the next `_searched`, and the characters between the two
         # A stop that names a special token must see it. Any other must not look inside one.
         self._special_stops = [s for s in self._stops if self._skip and detokenizer.specials_in(s)]
         self._specials = frozenset().union(*map(detokenizer.specials_in, self._special_stops))
@@ -94,6 +97,9 @@ class Transcript:
         if not self._stops:
             return None
         self._met_special |= tokens[-1] in self._specials
+        # Most tokens cannot end a stop. Some tokenizers put a space before one that spells none.
+        if self._endings.isdisjoint(f" {self._detokenizer.spell(tokens[-1])}"):
+            return None
         found = self._find_special_stop(tokens) if self._met_special else None
         if found := self._find_plain_stop(tokens) or found:
             stop, before = found
@@ -139,12 +145,10 @@ class Transcript:
             found := _first_stop(self.text(tokens), self._stops)
         ):
             return found
-        if len(tail) > 3 * self._reach:
-            middle = (start + len(tokens)) // 2
-            shorter = decode(tokens[middle:], self._skip)
-            if len(shorter) >= self._reach and not shorter.startswith(_BROKEN):
-                self._searched = middle
-                self._met_special = not self._specials.isdisjoint(tokens[middle:])
+        mark, length = self._mark
+        if len(tail) - length >= self._reach and not tail.endswith(_BROKEN):
+            self._searched, self._mark = mark, (len(tokens), len(tail) - length)
+            self._met_special = not self._specials.isdisjoint(tokens[mark:])
         return None
 
     def _find_special_stop(self, tokens: list[int]) -> tuple[str, str] | None:
