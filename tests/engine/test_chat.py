@@ -76,6 +76,8 @@ def test_a_prompts_options_replace_the_calls(llm):
         chat_template_kwargs={"mood": "?"},
     )
     assert texts(results) == [json.dumps(TOOLS) + "?user: Hi", "!user: Hi;>"]
+    closed = {"messages": HI, "continue_final_message": False}
+    assert texts(llm.chat(closed, continue_final_message=True)) == ["user: Hi;>"]
 
 
 def test_a_string_is_a_users_message_to_chat(llm):
@@ -106,8 +108,8 @@ class Dumped:
     def __init__(self, **fields):
         vars(self).update(fields)
 
-    def model_dump(self, exclude_none):
-        return {key: value for key, value in vars(self).items() if value is not None}
+    def model_dump(self):
+        return vars(self)
 
 
 @dataclass(slots=True)

@@ -7,7 +7,13 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from kvgrove.engine.messages import Message, parse_arguments, read_messages, read_tools
+from kvgrove.engine.messages import (
+    Message,
+    parse_arguments,
+    read_messages,
+    read_tools,
+    without_none,
+)
 
 _FLAGS = ("add_generation_prompt", "continue_final_message")
 _FORMAT = "chat_template_content_format"
@@ -28,12 +34,13 @@ def template_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
         raise TypeError(f"chat_template must be a string, got {template!r:.60}")
     if (form := arguments.get(_FORMAT, "auto")) not in _FORMATS:
         raise ValueError(f"{_FORMAT} must be one of {', '.join(_FORMATS)}, got {form!r:.60}")
-    for name in _FLAGS:
-        if arguments.get(name, False) not in (True, False):
-            raise TypeError(f"{name} must be True or False, got {arguments[name]!r:.60}")
-    if all(chosen := [bool(arguments.get(name)) for name in _FLAGS]):
+    flags = {name: arguments.get(name) for name in _FLAGS}
+    for name, value in flags.items():
+        if value not in (True, False, None):
+            raise TypeError(f"{name} must be True or False, got {value!r:.60}")
+    if all(flags.values()):
         raise ValueError(f"only one of {' and '.join(_FLAGS)} can be True, got both")
-    return arguments | dict(zip(_FLAGS, chosen, strict=True)) if any(chosen) else arguments
+    return arguments | flags if any(flags.values()) else arguments  # one replaces the other
 
 
 class ChatRenderer:
@@ -44,7 +51,8 @@ class ChatRenderer:
     def render(self, given: Any, arguments: Mapping[str, Any]) -> tuple[str, list[Any]]:
         """The text up to where the model goes on, and each image part's image, or None."""
         messages, images = read_messages(given)
-        options = {"add_generation_prompt": True, **arguments, "tokenize": False}
+        options: dict[str, Any] = without_none(arguments) | {"tokenize": False}
+        options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         options["chat_template"] = template = self._template(arguments)
         form = options.pop(_FORMAT, "auto")
         formats = self._readable_formats(template) if form == "auto" else {form}

@@ -47,8 +47,8 @@ def parse_arguments(message: Message) -> Message:
     def parsed(call: dict[str, Any]) -> dict[str, Any]:
         if isinstance(function := call.get("function"), dict):
             return call | {"function": parsed(function)}
-        if isinstance(text := call.get("arguments", ""), str):
-            return call | {"arguments": _parse_json("a tool call's arguments", text or "{}")}
+        if isinstance(text := call.get("arguments") or "{}", str):
+            return call | {"arguments": _parse_json("a tool call's arguments", text)}
         return call
 
     calls = message.get("tool_calls")
@@ -101,7 +101,7 @@ def _read_part(given: Any, images: list[Any]) -> dict[str, str]:
 def _plain(value: Any) -> Any:
     """A copy in dicts and lists, of pydantic's objects, dataclasses and pandas' arrays too."""
     if hasattr(value, "model_dump"):
-        value = value.model_dump(exclude_none=True)
+        value = without_none(value.model_dump())
     elif is_dataclass(value) and not isinstance(value, type):
         value = {name: getattr(value, name) for name in value.__dataclass_fields__}
     elif isinstance(value, SimpleNamespace) or (is_message(value) and not hasattr(value, "keys")):
