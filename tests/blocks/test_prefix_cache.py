@@ -1,3 +1,5 @@
+from itertools import repeat
+
 import numpy as np
 import pytest
 import torch
@@ -275,7 +277,13 @@ def other_cache_batch():
         (lambda c, s: c.append(s, [1, -1]), ValueError, "tokens must lie"),
         (lambda c, s: c.append_each([s], [1, 2]), ValueError, "tokens must have 1 entries"),
         (lambda c, s: c.append_each([s, []], [1, 2]), TypeError, "admit or fork"),
-        (lambda c, s: c.fork(s, -1), ValueError, "n must be at least 0"),
+        (lambda c, s: c.fork(s, -1), ValueError, "n must be between 0 and"),
+        (lambda c, s: c.fork(s, 10**9), ValueError, "n must be between 0 and 262,144"),
+        (lambda c, s: c.admit(range(10**12)), ValueError, "at most 67,108,864 tokens"),
+        (lambda c, s: c.lookup(torch.ones(1).long().expand(10**12)), ValueError, "at most 67,1"),
+        (lambda c, s: c.append(s, np.broadcast_to(1, 10**12)), ValueError, "at most 67,1"),
+        (lambda c, s: c.batch([s], repeat(0)), ValueError, "query_lens must have 1 entries"),
+        (lambda c, s: c.drop(other_cache_batch()), ValueError, "another cache"),
         (lambda c, s: c.truncate(s, 10), ValueError, "length must be between 0 and 9"),
         (lambda c, s: c.release(0), TypeError, "admit or fork"),
         (lambda c, s: c.release(kg.PrefixCache(4).admit([1])), ValueError, "another cache"),
@@ -330,6 +338,24 @@ def test_forgetting_the_transfers_is_caught(make):
     cache.append(fork, 1)
     with pytest.raises(ValueError, match="take_transfers"):
         cache.commit(cache.batch([fork]))
+
+
+def test_a_fork_that_needs_no_block_is_limited_by_the_tokens_that_it_copies():
+    cache = kg.PrefixCache(2, block_size=8192)
+    with pytest.raises(ValueError, match="at most 1,073,741,824, got 200,000 times 8,192"):
+        cache.fork(start(cache, range(8192)), 200_000)
+
+
+def test_endless_tokens_are_refused(monkeypatch):
+    monkeypatch.setattr("kvgrove.blocks.keys.MAX_TOKENS", 100)
+    with pytest.raises(ValueError, match="at most 100 tokens"):
+        kg.block_keys(repeat(1), 4)
+
+
+@pytest.mark.parametrize("name", ["num_blocks", "block_size", "num_host_blocks"])
+def test_an_absurd_size_is_refused(name):
+    with pytest.raises(ValueError, match=f"{name} must be between . and 67,108,864"):
+        kg.PrefixCache(**{"num_blocks": 4, name: 10**9})
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ model runs the cache's transfers and writes, and every sequence must always read
 
 import random
 from collections import Counter
+from contextlib import suppress
+from itertools import islice
 
 import pytest
 
@@ -22,6 +24,7 @@ class Engine:
         self.host = [None] * num_host_blocks
         self.live = {}  # sequence -> its tokens and keys
         self.pins = {}  # pin -> its blocks, tokens and keys
+        self.waiting = []  # batches that are yet to be launched, and what their rows were
         self.seen = [[]]
         self.events = Counter()
 
@@ -88,12 +91,41 @@ class Engine:
         for row, table, length in zip(rows, batch.block_table, batch.seq_lens, strict=True):
             self.check_reads(table, length, *self.live[row])
         self.cache.commit(batch)
+        self.check_everyone()
+
+    def check_everyone(self):
         for row, (tokens, keys) in self.live.items():
             self.check_reads(row.block_ids, row.num_committed, tokens, keys)
             found = self.cache.lookup([*tokens, 0], **keys)
             assert found >= row.num_committed // SIZE * SIZE
         for blocks, tokens, keys in self.pins.values():
             self.check_reads(blocks, len(tokens), tokens, keys)
+
+    def prepare(self, _):
+        """Make a batch, to be launched after any number of other calls."""
+        rows = self.rng.sample(list(self.live), min(len(self.live), 2))
+        if len(self.waiting) < 2:
+            self.waiting.append((self.cache.batch(rows), [self.live[row] for row in rows]))
+
+    def launch_late(self, _):
+        if not self.waiting:
+            return
+        batch, rows = self.waiting.pop(self.rng.randrange(len(self.waiting)))
+        self.transfer()
+        writes = zip(batch.slots, batch.positions, strict=True)
+        for row, table, length, count in zip(
+            rows, batch.block_table, batch.seq_lens, batch.query_lens, strict=True
+        ):
+            for slot, position in islice(writes, count):
+                self.device[slot // SIZE][slot % SIZE] = kv(position, *row)
+            self.check_reads(table, length, *row)
+        self.events["late"] += 1
+        if self.rng.random() < 0.8:
+            with suppress(ValueError):  # it is stale, and deleting it drops it
+                self.cache.commit(batch)
+        else:
+            self.cache.drop(batch)
+        self.check_everyone()
 
     def transfer(self):
         for kind, pairs in self.cache.take_transfers():
@@ -119,9 +151,10 @@ class Engine:
     def snapshot(self):
         return self.cache.num_free_blocks, self.cache.stats, self.owners()
 
-    def act(self):
+    def act(self, late):
         common = [self.admit, self.release, self.step]
         rare = [self.append, self.append_each, self.fork, self.truncate, self.pin]
+        rare += [self.prepare, self.launch_late] * 2 if late else []
         action = self.rng.choice(4 * common + rare)
         before = self.snapshot()
         try:
@@ -129,7 +162,8 @@ class Engine:
         except kg.OutOfBlocksError:
             self.events["out of blocks"] += 1
             assert self.snapshot() == before
-        assert self.cache.num_free_blocks == self.cache.num_blocks - len(self.owners())
+        unowned = self.cache.num_blocks - len(self.owners())
+        assert self.cache.num_free_blocks in (range(unowned + 1) if self.waiting else [unowned])
         for sequence, (tokens, _) in self.live.items():
             assert (sequence.tokens, len(sequence.block_ids)) == (tokens, -(-len(tokens) // SIZE))
 
@@ -147,10 +181,11 @@ def kv(position, tokens, keys):
 @pytest.mark.parametrize("eviction", ["lru", "learned"])
 def test_every_sequence_reads_its_own_kv_and_no_block_leaks(seed, eviction, num_host_blocks):
     engine = Engine(seed, eviction, num_host_blocks)
-    for _ in range(3000):
-        engine.act()
+    for turn in range(3000):
+        engine.act(late=turn >= 1500)
 
     cache = engine.cache
+    engine.waiting.clear()
     for sequence in engine.live:
         cache.release(sequence)
     for pin in engine.pins:
@@ -159,6 +194,6 @@ def test_every_sequence_reads_its_own_kv_and_no_block_leaks(seed, eviction, num_
     assert sorted(everything.block_ids) == list(range(cache.num_blocks))
     # The run must have met what it is meant to test.
     assert min(cache.stats.hit_tokens, cache.stats.dropped_blocks) > 0
-    assert set(engine.events) == {"copy", "out of blocks"} | (
+    assert set(engine.events) == {"copy", "late", "out of blocks"} | (
         {"swap_in", "swap_out"} if num_host_blocks else set()
     )

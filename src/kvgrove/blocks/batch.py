@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +14,20 @@ from kvgrove.blocks.sequence import CachedSequence
 from kvgrove.runtime.scalars import check_int
 
 
-class Receipt(NamedTuple):
-    """What `commit` needs to know of a batch, out of reach of changes to its arrays."""
+@dataclass(eq=False)
+class Receipt:
+    """What the cache needs to know of a batch, out of reach of changes to its arrays."""
 
     cache: object
     num_transfers: int  # that the cache had asked for when the batch was made
     sequences: list[CachedSequence]
     stops: list[int]
     truncations: list[int]
+    dropped: bool = False
+
+    @cached_property
+    def stop_of(self) -> dict[CachedSequence, int]:
+        return dict(zip(self.sequences, self.stops, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +47,10 @@ def row_stops(sequences: list[CachedSequence], query_lens: Iterable[int] | None)
     """How long each sequence will be, counting the tokens that this step computes."""
     if query_lens is None:
         return [len(sequence._tokens) for sequence in sequences]
-    counts = list(query_lens)
+    counts = list(islice(query_lens, len(sequences) + 1))
     if len(counts) != len(sequences):
-        raise ValueError(f"query_lens must have {len(sequences)} entries, got {len(counts)}")
+        got = "more" if len(counts) > len(sequences) else len(counts)
+        raise ValueError(f"query_lens must have {len(sequences)} entries, got {got}")
     return [
         sequence._num_committed + check_int(f"query_lens[{row}]", count, 0, sequence.num_pending)
         for row, (sequence, count) in enumerate(zip(sequences, counts, strict=True))

@@ -7,11 +7,14 @@ and its length, so different requests never hash the same bytes, and nothing dep
 
 import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import islice
+from math import prod
 from typing import Any, SupportsIndex
 
+from kvgrove.blocks.limits import MAX_TOKENS
 from kvgrove.runtime.scalars import check_int
 
 KEY_BYTES = 32
@@ -39,8 +42,9 @@ def block_keys(
             other embeddings. The digest must cover everything that those embeddings depend on.
     """
     ids = as_tokens(tokens)
-    chain = Chain.start(check_int("block_size", block_size, 1), len(ids), salt, lora, images)
-    return chain.extend([], ids, len(ids) // chain.block_size)
+    block_size = check_int("block_size", block_size, 1, MAX_TOKENS)
+    chain = Chain.start(block_size, len(ids), salt, lora, images)
+    return chain.extend([], ids, len(ids) // block_size)
 
 
 def as_tokens(tokens: Any) -> "array[int]":
@@ -48,13 +52,26 @@ def as_tokens(tokens: Any) -> "array[int]":
     if type(tokens) is not list:
         if isinstance(tokens, str | bytes | bytearray):
             raise TypeError(f"tokens must be a sequence of token ids, got {type(tokens).__name__}")
-        tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        if hasattr(tokens, "tolist"):
+            check_length(prod(getattr(tokens, "shape", ())))
+            tokens = tokens.tolist()
+        elif isinstance(tokens, Sized):
+            check_length(len(tokens))
+        elif isinstance(tokens, Iterable):
+            tokens = islice(tokens, MAX_TOKENS + 1)
     try:
-        return array("I", tokens)
+        ids = array("I", tokens)
     except TypeError:
         raise TypeError(f"tokens must be a flat sequence of integers, got {tokens!r:.60}") from None
     except OverflowError:
         raise ValueError(f"tokens must lie between 0 and 2**32 - 1, got {tokens!r:.60}") from None
+    check_length(len(ids))
+    return ids
+
+
+def check_length(num_tokens: int) -> None:
+    if num_tokens > MAX_TOKENS:
+        raise ValueError(f"a sequence may have at most {MAX_TOKENS:,} tokens, got {num_tokens:,}")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from kvgrove.blocks.events import AllBlocksCleared, BlockRemoved, BlockStored, E
 from kvgrove.blocks.free_queue import FreeQueue
 from kvgrove.blocks.handles import NULL_ID, Block, Blocks, Handles, PackedBlocks
 from kvgrove.blocks.hash_index import HashIndex
-from kvgrove.blocks.limits import MAX_BLOCKS, OutOfBlocksError
+from kvgrove.blocks.limits import MAX_BLOCKS, MAX_TOKENS, OutOfBlocksError
 from kvgrove.runtime.scalars import check_int
 
 _GROUP_BYTES = 4
@@ -58,11 +58,11 @@ class BlockPool:
         if isinstance(hash_block_size, bool) and not enable_kv_cache_events:
             enable_kv_cache_events = hash_block_size
         elif hash_block_size is not None:
-            self.hash_block_size = check_int("hash_block_size", hash_block_size, 1)
+            self.hash_block_size = check_int("hash_block_size", hash_block_size, 1, MAX_TOKENS)
         self.enable_kv_cache_events = enable_kv_cache_events
         self.metrics_collector = metrics_collector
         self.num_hash_lookahead_tokens = check_int(
-            "num_hash_lookahead_tokens", num_hash_lookahead_tokens, 0
+            "num_hash_lookahead_tokens", num_hash_lookahead_tokens, 0, MAX_TOKENS
         )
         self.medium = medium
         self.kv_event_queue: list[Event] = []
@@ -140,7 +140,7 @@ class BlockPool:
         """
         start = check_int("num_cached_blocks", num_cached_blocks, 0)
         stop = check_int("num_full_blocks", num_full_blocks, 0)
-        block_size = check_int("block_size", block_size, 1)
+        block_size = check_int("block_size", block_size, 1, MAX_TOKENS)
         group = _group_suffix("kv_cache_group_id", kv_cache_group_id)
         if start >= stop:
             return

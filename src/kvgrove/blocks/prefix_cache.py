@@ -9,8 +9,9 @@ import numpy as np
 
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.batch import Batch, Receipt, pack, row_stops
-from kvgrove.blocks.keys import Chain, Image, Label, Lora, Tokens, as_tokens
-from kvgrove.blocks.limits import MAX_BLOCKS
+from kvgrove.blocks.keys import Chain, Image, Label, Lora, Tokens, as_tokens, check_length
+from kvgrove.blocks.limits import MAX_BLOCKS, MAX_FORKED_TOKENS, MAX_FORKS, MAX_TOKENS
+from kvgrove.blocks.open_batches import OpenBatches
 from kvgrove.blocks.policies import POLICIES
 from kvgrove.blocks.sequence import CachedSequence, Pin
 from kvgrove.blocks.store import CacheStats, Store
@@ -41,19 +42,21 @@ class PrefixCache:
         num_host_blocks: int = 0,
     ) -> None:
         self.num_blocks = check_int("num_blocks", num_blocks, 1, MAX_BLOCKS)
-        self.block_size = check_int("block_size", block_size, 1)
+        self.block_size = check_int("block_size", block_size, 1, MAX_TOKENS)
         self.num_host_blocks = check_int("num_host_blocks", num_host_blocks, 0, MAX_BLOCKS)
         if not isinstance(eviction, str) or eviction not in POLICIES:
             expected = " or ".join(map(repr, POLICIES))
             raise ValueError(f"eviction must be {expected}, got {eviction!r}")
         policy = POLICIES[eviction](self.num_blocks + self.num_host_blocks)
         self._store = Store(self.num_blocks, self.num_host_blocks, policy)
+        self._batches = OpenBatches(self._store.device)
         self._live: set[CachedSequence] = set()
         self._pins: dict[Pin, CachedSequence] = {}
 
     @property
     def num_free_blocks(self) -> int:
-        """Device blocks that no sequence or pin holds, whether or not they are cached."""
+        """Device blocks that no sequence, pin or batch holds, whether or not they are cached."""
+        self._batches.close_forgotten()
         return self._store.device.num_free
 
     @property
@@ -86,6 +89,7 @@ class PrefixCache:
         At least one token is left to compute. The keyword arguments are those of `block_keys`.
         """
         store = self._store
+        self._batches.close_forgotten()
         sequence, reusable = self._read_prompt(tokens, salt, lora, images)
         on_device, on_host = store.find(reusable)
         sequence._blocks = _row(store.fetch(on_device, on_host, self._blocks_for(len(sequence))))
@@ -103,7 +107,9 @@ class PrefixCache:
         self._check_live("sequence", sequence)
         is_one = isinstance(tokens, int) or getattr(tokens, "ndim", None) == 0
         new = as_tokens([tokens] if is_one else tokens)
-        missing = self._blocks_for(len(sequence._tokens) + len(new)) - len(sequence._blocks)
+        check_length(length := len(sequence._tokens) + len(new))
+        self._batches.close_forgotten()
+        missing = self._blocks_for(length) - len(sequence._blocks)
         if sequence._borrows_last_block and new:
             self._copy_last_block(sequence, missing)
         elif missing:
@@ -118,6 +124,7 @@ class PrefixCache:
             raise ValueError(
                 f"tokens must have {len(rows)} entries, one a sequence, got {len(new)}"
             )
+        self._batches.close_forgotten()
         full = [sequence for sequence in rows if len(sequence._tokens) % size == 0]
         borrowers = [sequence for sequence in rows if sequence._borrows_last_block]
         self._store.require("the step", len(full) + self._blocks_to_unshare(borrowers))
@@ -135,10 +142,16 @@ class PrefixCache:
         since every fork has to compute the pending tokens for itself.
         """
         self._check_live("sequence", sequence)
-        n = check_int("n", n, 0)
+        n = check_int("n", n, 0, MAX_FORKS)
+        if n * len(sequence) > MAX_FORKED_TOKENS:
+            raise ValueError(
+                f"n times the sequence's length must be at most {MAX_FORKED_TOKENS:,}, "
+                f"got {n:,} times {len(sequence):,}"
+            )
         if not n:
             return []
         store = self._store
+        self._batches.close_forgotten()
         shared, rest = divmod(sequence._num_committed, self.block_size)
         private = len(sequence._blocks) - shared
         store.require("the fork", n * private)
@@ -171,7 +184,7 @@ class PrefixCache:
         sequence._num_cached = min(sequence._num_cached, length)
         sequence._num_prompt_tokens = min(sequence._num_prompt_tokens, length)
         sequence._borrows_last_block = length % self.block_size > 0 and bool(
-            self._store.device.named[sequence._blocks[-1]]
+            self._store.device.named[sequence._blocks[-1]] or self._batches.reach(sequence) > length
         )
         sequence._truncations += 1
 
@@ -192,11 +205,16 @@ class PrefixCache:
     def batch(
         self, sequences: Iterable[CachedSequence], query_lens: Iterable[int] | None = None
     ) -> Batch:
-        """The arrays for computing each sequence's pending tokens, or its next `query_lens`."""
+        """The arrays for computing each sequence's pending tokens, or its next `query_lens`.
+
+        Whatever becomes of the sequences, the batch keeps its blocks until `commit` or `drop`.
+        """
         rows = self._check_rows(sequences)
         stops = row_stops(rows, query_lens)
         truncations = [sequence._truncations for sequence in rows]
         receipt = Receipt(self, self._store.transfers.num_added, rows, stops, truncations)
+        self._batches.close_forgotten()
+        self._batches.open(receipt)
         return pack(receipt, self.block_size)
 
     def commit(self, batch: Batch) -> None:
@@ -205,15 +223,24 @@ class PrefixCache:
         It is enough that the writes are queued on the stream that later batches use. Sequences
         that were released in the meantime are skipped.
         """
-        size = self.block_size
-        for sequence, stop in self._rows_to_commit(batch):
+        size, receipt = self.block_size, self._receipt_of(batch)
+        rows = self._rows_to_commit(receipt)
+        self._batches.close(receipt)
+        for sequence, stop in rows:
             first, last = sequence._num_committed // size, stop // size
             sequence._num_committed = stop
             if last > first:
                 keys = sequence._chain.extend(sequence._keys, sequence._tokens, last)
                 blocks = sequence._blocks[first:last].tolist()
-                held = self._store.publish(blocks, keys[first:last])
-                sequence._blocks[first:last] = array("i", held)
+                if found := len(theirs := self._store.publish(blocks, keys[first:last])):
+                    self._drop(sequence, first, first + found)
+                    sequence._blocks[first : first + found] = _row(theirs)
+
+    def drop(self, batch: Batch) -> None:
+        """Give up a batch that will not be committed. Deleting it does the same."""
+        receipt = self._receipt_of(batch)
+        receipt.dropped = True
+        self._batches.close(receipt)
 
     def pin(self, sequence: CachedSequence) -> Pin:
         """Keep the sequence's full committed blocks on the device, even after its release."""
@@ -240,6 +267,7 @@ class PrefixCache:
                 f"reset needs every sequence released and every pin unpinned, "
                 f"got {len(self._live)} and {len(self._pins)} still held"
             )
+        self._batches.close_forgotten()
         self._store.clear()
 
     def _blocks_for(self, num_tokens: int) -> int:
@@ -273,15 +301,19 @@ class PrefixCache:
         keys = chain.extend([], ids, (len(ids) - 1) // self.block_size)
         return CachedSequence(chain, ids, array("i"), keys[:], len(ids), 0, 0), keys
 
-    def _rows_to_commit(self, batch: Batch) -> list[tuple[CachedSequence, int]]:
+    def _receipt_of(self, batch: Batch) -> Receipt:
         if not isinstance(batch, Batch):
             raise TypeError(f"batch must be what batch() returned, got {type(batch).__name__}")
-        cache, num_transfers, *columns = batch._receipt
-        if cache is not self:
+        if batch._receipt.cache is not self:
             raise ValueError("batch must come from this cache, got one of another cache")
-        if num_transfers > self._store.transfers.num_taken:
+        return batch._receipt
+
+    def _rows_to_commit(self, receipt: Receipt) -> list[tuple[CachedSequence, int]]:
+        if receipt.dropped:
+            raise ValueError("batch was dropped, so it cannot be committed")
+        if receipt.num_transfers > self._store.transfers.num_taken:
             raise ValueError("batch was computed too early: run take_transfers() first")
-        rows = []
+        rows, columns = [], (receipt.sequences, receipt.stops, receipt.truncations)
         for sequence, stop, truncations in zip(*columns, strict=True):
             if sequence not in self._live:
                 continue
@@ -293,7 +325,10 @@ class PrefixCache:
 
     def _blocks_to_unshare(self, borrowers: list[CachedSequence]) -> int:
         """One for each borrower, less the borrowed blocks that they leave with no holder."""
-        holders, leaving = self._store.device.holders, Counter(s._blocks[-1] for s in borrowers)
+        holders, leaving = self._store.device.holders, Counter[int]()
+        for sequence in borrowers:
+            if self._blocks_for(self._batches.reach(sequence)) < len(sequence._blocks):
+                leaving[sequence._blocks[-1]] += 1
         return len(borrowers) - sum(int(holders[block]) == n for block, n in leaving.items())
 
     def _copy_last_block(self, sequence: CachedSequence, extra: int) -> None:
@@ -301,22 +336,29 @@ class PrefixCache:
         store, borrowed = self._store, sequence._blocks[-1]
         # Dropping it first lets a full cache evict that very block, which then needs no copy.
         store.require("the append", extra + self._blocks_to_unshare([sequence]))
-        store.device.drop(_ids(sequence._blocks[-1:]))
+        self._drop(sequence, len(sequence._blocks) - 1)
         sequence._blocks[-1:] = new = _row(store.allocate(1 + extra))
         sequence._borrows_last_block = False
+        if sequence.num_pending:  # a batch made since the cut would write them to the old block
+            sequence._truncations += 1
         if new[0] != borrowed:
             store.transfers.add("copy", [borrowed], [new[0]])
 
     def _let_go(self, sequence: CachedSequence, length: int) -> None:
         """Give up the blocks that the first `length` tokens do not need."""
         size, keep = self.block_size, self._blocks_for(length)
-        blocks, published = _ids(sequence._blocks), sequence._num_committed // size
-        if published > length // size:
-            keys = sequence._keys[:published]
+        if (published := sequence._num_committed // size) > length // size:
+            blocks, keys = _ids(sequence._blocks[:published]), sequence._keys[:published]
             num_prompt_blocks = sequence._num_prompt_tokens // size
-            self._store.set_deadlines(blocks[:published], keys, num_prompt_blocks, keep)
-        self._store.device.drop(blocks[keep:][::-1])
+            self._store.set_deadlines(blocks, keys, num_prompt_blocks, keep)
+        self._drop(sequence, keep)
         del sequence._blocks[keep:]
+
+    def _drop(self, sequence: CachedSequence, first: int, stop: int | None = None) -> None:
+        """End the sequence's hold on these of its columns. It has no other way to lose a block."""
+        blocks = _ids(sequence._blocks[first:stop])
+        self._batches.take_over(sequence, first, blocks)
+        self._store.device.drop(blocks[::-1])
 
 
 def _ids(row: "array[int]") -> Ids:

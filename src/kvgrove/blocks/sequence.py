@@ -11,7 +11,8 @@ class CachedSequence:
     """A handle on one sequence. Read it here; change it through its cache.
 
     Its full committed blocks are published, and may be shared. Every later block is its own,
-    except for a published one that `truncate` cut into, which is copied before the next write.
+    except for one that `truncate` cut into while it was published or in an open batch. That one is
+    borrowed, and is copied before the next write.
     """
 
     _chain: Chain

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvgrove.blocks.arrays import Ids
+from kvgrove.blocks.arrays import NO_IDS, Ids
 from kvgrove.blocks.limits import OutOfBlocksError
 from kvgrove.blocks.policies import Policy
 from kvgrove.blocks.tier import Content, Tier
@@ -69,23 +69,22 @@ class Store:
         self._promote(on_host, landing)
         return np.concatenate([on_device, new])
 
-    def publish(self, blocks: list[int], keys: list[bytes]) -> list[int]:
-        """Make written blocks findable, and return the blocks that their sequence now holds.
+    def publish(self, blocks: list[int], keys: list[bytes]) -> Ids:
+        """Make written blocks findable, but for the first few if another request got there first.
 
-        Where another request got there first, its block replaces ours. That frees memory, and lets
+        Its blocks are then held and returned, to replace ours. That frees memory, and lets
         attention read the prefix once.
         """
         if keys[0] not in self.device.block_of and keys[0] not in self.host.block_of:
             self.device.name(blocks, keys)
-            return blocks
+            return NO_IDS
         on_device, on_host = self.find(keys)
         ours, shared, known = np.array(blocks), len(on_device), len(on_device) + len(on_host)
         self.device.hold(on_device)
-        self.device.drop(ours[:shared])
         self.host.hold(on_host)
         self._promote(on_host, ours[shared:known])
         self.device.name(blocks[known:], keys[known:])
-        return [*on_device.tolist(), *blocks[shared:]]
+        return on_device
 
     def set_deadlines(
         self, blocks: Ids, keys: list[bytes], num_prompt_blocks: int, keep: int
@@ -99,7 +98,8 @@ class Store:
         device.deadlines[blocks[::-1]] = np.maximum.accumulate(deadlines[::-1])
 
     def clear(self) -> None:
-        self.device, self.host = Tier(self.device.num_blocks), Tier(self.host.num_blocks)
+        self.device.clear()
+        self.host.clear()
         self.transfers.take()
 
     def _promote(self, on_host: Ids, on_device: Ids) -> None:

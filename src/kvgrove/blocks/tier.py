@@ -26,12 +26,16 @@ class Tier:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.holders = np.zeros(num_blocks, np.int64)
-        self.deadlines = np.zeros(num_blocks, np.int64)
-        self.named = np.zeros(num_blocks, np.bool_)
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget what every block contains. Those that are held stay held."""
+        self.deadlines = np.zeros(self.num_blocks, np.int64)
+        self.named = np.zeros(self.num_blocks, np.bool_)
         self.block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._empty = list(range(num_blocks - 1, -1, -1))  # a stack
-        self._idle = EvictionQueue(num_blocks)
+        self._empty: list[int] = np.flatnonzero(self.holders == 0)[::-1].tolist()  # a stack
+        self._idle = EvictionQueue(self.num_blocks)
 
     @property
     def num_free(self) -> int:
