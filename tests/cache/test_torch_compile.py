@@ -6,6 +6,8 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import fresh_cache
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvgrove as kg
@@ -19,11 +21,15 @@ REGISTERED = [op for op in OPS if "append" not in op]
 pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo", "ignore:`torch.jit")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _an_empty_cache_on_disk():
+    with fresh_cache():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _forget_compiled_code():
     torch.compiler.reset()
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
 
 
 @pytest.mark.parametrize("op", REGISTERED)
@@ -112,6 +118,65 @@ def test_inductor_writes_to_views_of_one_tensor_in_place(
         assert_same_bits([got], [expected])
 
 
+ROPE = kg.get_rope(8, max_position=64)
+IN_PLACE = {
+    "write": lambda k, v, x, at: kg.cache_ops.reshape_and_cache_flash(*x, k, v, at),
+    "mla write": lambda k, v, x, at: kg.cache_ops.concat_and_cache_mla(
+        *x[:, :, 0], v.flatten(2), at
+    ),
+    "gather": lambda k, v, x, at: kg.cache_ops.gather_cached_kv(
+        k[:, 0], v[:, 0], *x[:, :, None], at
+    ),
+    "copy": lambda k, v, x, at: kg.cache_ops.copy_blocks([k], [v], at[None, :2]),
+    "swap": lambda k, v, x, at: kg.cache_ops.swap_blocks(k, v, at[None, :2]),
+    "rope": lambda k, v, x, at: ROPE(at, k[:, 0], v[:, 0])[0] + 1,
+    "fused": lambda k, v, x, at: kg.rope_and_cache(ROPE, at, x[0] + 1, x[1] + 1, x[0], k, v, at),
+}
+
+
+def assert_each_layer_is_written(step, compiled, split):
+    got = random(3, 3, 2, 4, 2, 8, device=DEVICE)
+    expected, at = got.clone(), torch.tensor([1, 2, 0], device=DEVICE)
+    for layer in (0, 1, 0):
+        x = random(2, 3, 2, 8, device=DEVICE, seed=1 + layer)
+        step(*split(expected[layer]), x, at)
+        compiled(*split(got[layer]), x, at)
+        assert_same_bits([got], [expected])
+
+
+@pytest.mark.parametrize(
+    ("op", "backend", "dynamic"),
+    [
+        *((op, "aot_eager", None) for op in IN_PLACE),
+        ("write", "inductor", None),
+        ("write", "aot_eager", True),
+    ],
+)
+def test_interleaved_views_of_another_layer_are_written_there(op, backend, dynamic):
+    compiled = torch.compile(IN_PLACE[op], fullgraph=True, backend=backend, dynamic=dynamic)
+    assert_each_layer_is_written(IN_PLACE[op], compiled, lambda kv: kv.unbind(1))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_another_layer_that_is_split_inside_is_written_there(backend):
+    def step(kv, x, at):
+        IN_PLACE["write"](*kv.unbind(1), x, at)
+
+    compiled = torch.compile(step, fullgraph=True, backend=backend)
+    try:
+        assert_each_layer_is_written(step, compiled, lambda kv: [kv])
+    except ValueError as error:
+        if torch.__version__ >= "2.13" or "slice it there" not in str(error):
+            raise
+
+
+def test_layers_that_do_not_interleave_share_one_graph():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(IN_PLACE["write"], fullgraph=True, backend=counter)
+    assert_each_layer_is_written(IN_PLACE["write"], compiled, lambda kv: kv.view(2, 3, 4, 2, 8))
+    assert counter.frame_count == 1
+
+
 def test_a_view_that_the_compiler_misplaced_is_refused():
     first, second = torch.zeros(2, 3)
     assert kg.cache_ops  # which registers the op
@@ -141,13 +206,16 @@ def test_inductor_compiles_layers_that_project_rotate_and_write():
 @pytest.mark.parametrize("method", ["forward_cuda", "forward_native"])
 def test_a_batch_with_offsets_is_rotated_at_any_size(method):
     scaling = {"rope_type": "dynamic", "factor": 2.0}
-    rotate = getattr(kg.get_rope(8, max_position=4, rope_parameters=scaling), method)
-    compiled = torch.compile(rotate, fullgraph=True, dynamic=True, backend="eager")
+    rotate = getattr(kg.get_rope(8, max_position=11, rope_parameters=scaling), method)
+    compiled = torch.compile(rotate, fullgraph=True, dynamic=True, backend="aot_eager")
     for length in (3, 5):
         positions = torch.arange(2 * length, device=DEVICE).view(2, length)
         inputs = random(2, 2, length, 16, dtype=torch.float32, device=DEVICE)
-        got = compiled(positions, *map(torch.clone, inputs), positions + 1)
-        torch.testing.assert_close(got, rotate(positions, *inputs, positions + 1))
+        offsets = torch.ones_like(positions)
+        got = compiled(positions, *map(torch.clone, inputs), offsets)
+        torch.testing.assert_close(got, rotate(positions, *inputs, offsets))
+    with pytest.raises(ValueError, match="max_model_len; got 11"):
+        compiled(positions, *inputs, offsets + 1)
 
 
 def test_a_name_can_be_first_used_inside_a_compiled_function(pytestconfig):

@@ -68,9 +68,9 @@ def test_against_transformers_in_both_spellings(model_type, prefix, keys):
     raw = {"model_type": model_type, **SIZES, **keys}
     config = transformers.AutoConfig.for_model(**copy.deepcopy(raw))
     for spelling in (raw, config, json.loads(config.to_json_string())):
-        rope = kg.rope_from_config(spelling)
-        assert rope.is_neox_style == (model_type not in ("cohere", "glm4", "glm4v_text"))
-        for longest in (255, 256, 3000):
+        for longest, max_model_len in ((255, None), (255, 256), (256, 257), (3000, 3001)):
+            rope = kg.rope_from_config(spelling, max_model_len=max_model_len)
+            assert rope.is_neox_style == (model_type not in ("cohere", "glm4", "glm4v_text"))
             positions = torch.tensor([[0, 7, longest], [3, 100, 9], [200, 1, 50]])
             positions = positions if "vl" in model_type or "4v" in model_type else positions[0]
             assert_same_waves(rope, their_module(model_type, prefix, config), positions)

@@ -38,20 +38,64 @@ def test_every_spelling_builds_the_same_module():
 def test_the_default_device_plays_no_part_in_building(parameters):
     with torch.device("meta"):
         rope = kg.get_rope(16, 1024, True, parameters, max_model_len=2000)
-    assert torch.equal(
-        spectrum(rope)[0], spectrum(kg.get_rope(16, 1024, True, parameters), 1999)[0]
-    )
+    usual = kg.get_rope(16, 1024, True, parameters, max_model_len=2000)
+    assert torch.equal(spectrum(rope)[0], spectrum(usual, 1999)[0])
 
 
 @pytest.mark.parametrize("parameters", [LONGROPE, {"type": "dynamic", "factor": 2}])
 def test_scaling_by_length_is_the_same_on_every_backend(device, parameters):
-    rope = kg.get_rope(16, 256, True, parameters)
-    for longest in (255, 600):
+    for longest, max_model_len in ((255, None), (600, 601)):
+        rope = kg.get_rope(16, 256, True, parameters, max_model_len=max_model_len)
         positions, q = torch.tensor([3, longest]), torch.ones(2, 16)
         got = rope(positions.to(device), q.to(device, copy=True))[0]
         torch.testing.assert_close(
             got.cpu(), rope.forward_native(positions, q)[0], rtol=0, atol=2e-4
         )
+
+
+BY_LENGTH = [
+    LONGROPE | {"original_max_position_embeddings": 64},
+    {"type": "dynamic", "factor": 2},
+    {"type": "dynamic", "factor": 2, "mrope_section": [4, 2, 2]},
+]
+
+
+@pytest.mark.parametrize("parameters", BY_LENGTH)
+@pytest.mark.parametrize(("max_model_len", "neighbour"), [(None, 63), (256, 200), (64, 200)])
+def test_a_rotation_does_not_depend_on_its_neighbours(parameters, max_model_len, neighbour):
+    rope = kg.get_rope(16, 64, True, parameters, max_model_len=max_model_len)
+    alone, beside = (torch.cat(cos_sin(rope, torch.tensor(p)), 1) for p in ([50], [50, neighbour]))
+    torch.testing.assert_close(alone[0], beside[0], rtol=0, atol=1e-6)
+    is_short = torch.allclose(spectrum(rope)[0], frequencies(16))
+    assert is_short == (max_model_len != 256)
+
+
+@pytest.mark.parametrize("parameters", BY_LENGTH)
+def test_a_position_past_the_switch_needs_max_model_len(device, parameters):
+    rope = kg.get_rope(16, 64, True, parameters)
+    rows, cache = torch.ones(3, 2, 1, 16, device=device), torch.zeros(2, 1, 2, 1, 16, device=device)
+    near, far = torch.tensor([[50, 0], [50, 64]], device=device)
+    for call in (
+        lambda: rope(far, rows[0]),
+        lambda: rope(near, rows[0], offsets=far - near),
+        lambda: rope.forward_native(far, rows[0]),
+        lambda: kg.rope_and_cache(rope, far, *rows, *cache, [0, 1]),
+    ):
+        with pytest.raises(ValueError, match=r"below 64.*max_model_len; got 64"):
+            call()
+    assert (rows == 1).all()
+    assert not cache.any()
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_a_module_that_has_a_switch():
+    rope, positions = kg.get_rope(16, 64, True, BY_LENGTH[0]), torch.arange(3, device="cuda")
+    got, expected = torch.ones(2, 3, 16, device="cuda")
+    rope(positions, expected)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        rope(positions, got)
+    graph.replay()
+    assert torch.equal(got, expected)
 
 
 @pytest.mark.parametrize("max_position", [256, 1024, 100_000])
@@ -78,7 +122,7 @@ def test_deepseek_yarn(keys, above, below):
     ("keys", "max_model_len", "longest", "stretch"),
     [
         ({"factor": 3}, None, 99, 1),
-        ({"factor": 3}, None, 199, 4),
+        ({"factor": 3}, 200, 199, 4),
         ({"factor": 3}, 300, 1, 7),
         ({"factor": 3, "max_trained_positions": 50}, None, 999, 4),
         ({"factor": 3, "alpha": 1000}, None, 999, 1000),
@@ -92,7 +136,7 @@ def test_dynamic(keys, max_model_len, longest, stretch):
 
 @pytest.mark.parametrize(
     ("max_model_len", "longest", "is_long"),
-    [(None, 255, False), (None, 256, True), (257, 1, True), (256, 999, False)],
+    [(None, 255, False), (257, 256, True), (257, 1, True), (256, 999, False)],
 )
 def test_longrope_switches_past_the_original_length(max_model_len, longest, is_long):
     parameters = LONGROPE | {"short_mscale": 1.1, "long_mscale": 1.3}
@@ -153,7 +197,8 @@ def test_bad_parameters(parameters, message):
         (None, {}, 300),
         ({"type": "linear", "factor": 2}, {}, 600),
         (YARN, {}, 1024),
-        (LONGROPE, {}, 300),
+        (LONGROPE, {}, 256),
+        (LONGROPE, {"max_model_len": 280}, 300),
         ({"type": "dynamic", "factor": 2}, {"max_model_len": 600}, 600),
         ({"mrope_section": [4, 2, 2]}, {}, 1200),
         ({"mrope_section": [4, 2, 2]}, {"mrope_positions_factor": 1}, 300),

@@ -105,8 +105,8 @@ def test_mrope(device, size, sections, interleaved, neox, axes):
 
 def test_casting_copying_or_pickling_the_module_changes_nothing():
     scaling, positions = {"rope_type": "dynamic", "factor": 2}, torch.tensor([50_000])
-    rope = kg.get_rope(64, 99, True, scaling, torch.bfloat16)
-    expected = cos_sin(kg.get_rope(64, 99, True, scaling), positions)
+    rope = kg.get_rope(64, 99, True, scaling, torch.bfloat16, max_model_len=50_001)
+    expected = cos_sin(kg.get_rope(64, 99, True, scaling, max_model_len=50_001), positions)
     for other in (copy.deepcopy(rope).half(), pickle.loads(pickle.dumps(rope))):
         assert_same_bits(cos_sin(other, positions), expected)
     assert rope.state_dict() == {}

@@ -49,7 +49,8 @@ class Shard:
     @classmethod
     def of_model(cls, name: str, tp_sizes: Sequence[int], trust_remote_code: bool) -> list["Shard"]:
         config = get_config(name, trust_remote_code=trust_remote_code)
-        rope = rope_from_config(config, layer_type="full_attention")
+        length = config.max_position_embeddings
+        rope = rope_from_config(config, layer_type="full_attention", max_model_len=length)
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         if max(tp_sizes) > heads:
             raise ValueError(

@@ -11,9 +11,10 @@ from torch.compiler import is_compiling
 from torch.library import custom_op
 
 from kvgrove.cache.indices import as_indices, checkable, upload
+from kvgrove.runtime.autograd import refuse_backward
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import check_int, check_writable
-from kvgrove.runtime.compiled import will_write
+from kvgrove.runtime.compiled import writing
 from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.repeat import Launch, Repeatable
 from kvgrove.runtime.uploads import capturing
@@ -43,10 +44,11 @@ def copy_blocks(
     if not (caches := [*key_caches, *value_caches]):
         return
     if is_compiling():
-        will_write(*caches)
-        _copy_op(caches, len(key_caches), block_mapping)
+        with writing(*caches):
+            _copy_op(caches, len(key_caches), block_mapping)
     else:
         _copy(caches, len(key_caches), block_mapping)
+    refuse_backward("copy_blocks", (), caches)
 
 
 def _copy(caches: Sequence[Tensor], layers: int, block_mapping: BlockMapping) -> None:
@@ -102,10 +104,11 @@ def swap_blocks(
     if block_mapping is None:
         block_mapping, block_size_in_bytes = cast(BlockMapping, block_size_in_bytes), None
     if is_compiling():
-        will_write(dst)
-        _swap_op(src, dst, block_size_in_bytes, block_mapping)
+        with writing(dst):
+            _swap_op(src, dst, block_size_in_bytes, block_mapping)
     else:
         _swap(src, dst, block_size_in_bytes, block_mapping)
+    refuse_backward("swap_blocks", (src,), (dst,))
 
 
 def _swap(src: Tensor, dst: Tensor, block_size_in_bytes: object, mapping: BlockMapping) -> None:

@@ -15,8 +15,9 @@ from kvgrove.cache.fp8 import Scale, choose_encoding, join_scale, split_scale
 from kvgrove.cache.indices import Slots, check_slots
 from kvgrove.cache.layouts import CACHE_DTYPES, Cache, Names
 from kvgrove.cache.transfer import check_tokens, gather, write
+from kvgrove.runtime.autograd import refuse_backward
 from kvgrove.runtime.checks import check_tensor, check_writable
-from kvgrove.runtime.compiled import will_write
+from kvgrove.runtime.compiled import writing
 from kvgrove.runtime.repeat import Launch, Repeatable
 
 _KEY_VALUE = ("key", "value")
@@ -40,10 +41,11 @@ def reshape_and_cache(
     tensors = (key, value, key_cache, value_cache)
     if is_compiling():
         scales = (*split_scale(k_scale), *split_scale(v_scale))
-        will_write(key_cache, value_cache)
-        _write_op(*tensors, *scales, slot_mapping, kv_cache_dtype, packed=True)
+        with writing(key_cache, value_cache):
+            _write_op(*tensors, *scales, slot_mapping, kv_cache_dtype, packed=True)
     else:
         _write(*tensors, k_scale, v_scale, slot_mapping, kv_cache_dtype, layouts.packed_cache)
+    refuse_backward("reshape_and_cache", (key, value, k_scale, v_scale), tensors[2:])
 
 
 def reshape_and_cache_flash(
@@ -65,10 +67,11 @@ def reshape_and_cache_flash(
     tensors = (key, value, key_cache, value_cache)
     if is_compiling():
         scales = (*split_scale(k_scale), *split_scale(v_scale))
-        will_write(key_cache, value_cache)
-        _write_op(*tensors, *scales, slot_mapping, kv_cache_dtype, packed=False)
+        with writing(key_cache, value_cache):
+            _write_op(*tensors, *scales, slot_mapping, kv_cache_dtype, packed=False)
     else:
         _write(*tensors, k_scale, v_scale, slot_mapping, kv_cache_dtype, layouts.nhd_cache)
+    refuse_backward("reshape_and_cache_flash", (key, value, k_scale, v_scale), tensors[2:])
 
 
 def concat_and_cache_mla(
@@ -84,10 +87,11 @@ def concat_and_cache_mla(
     `kv_cache` is [blocks, block_size, latent_dim + rotary_dim]. One scale serves both parts.
     """
     if is_compiling():
-        will_write(kv_cache)
-        _write_mla_op(kv_c, k_pe, kv_cache, *split_scale(scale), slot_mapping, kv_cache_dtype)
+        with writing(kv_cache):
+            _write_mla_op(kv_c, k_pe, kv_cache, *split_scale(scale), slot_mapping, kv_cache_dtype)
     else:
         _write_mla(kv_c, k_pe, kv_cache, kv_cache, scale, scale, slot_mapping, kv_cache_dtype)
+    refuse_backward("concat_and_cache_mla", (kv_c, k_pe, scale), (kv_cache,))
 
 
 def gather_cached_kv(
@@ -111,10 +115,11 @@ def gather_cached_kv(
     tensors = (key, value, key_cache, key_cache if value_cache is None else value_cache)
     if is_compiling():
         scales = (*split_scale(k_scale), *split_scale(v_scale))
-        will_write(key, value)
-        _gather_op(*tensors, *scales, slot_mapping, kv_cache_dtype, joined)
+        with writing(key, value):
+            _gather_op(*tensors, *scales, slot_mapping, kv_cache_dtype, joined)
     else:
         _gather(*tensors, k_scale, v_scale, slot_mapping, kv_cache_dtype, joined)
+    refuse_backward("gather_cached_kv", (key_cache, value_cache, k_scale, v_scale), (key, value))
 
 
 @Repeatable

@@ -52,8 +52,8 @@ def get_rope(
 
     By default the whole head turns, in NeoX pairs, with base 10,000. `max_position` feeds the
     scaling formulas and is no limit. `dtype` and `mrope_positions_factor` affect only the module's
-    `cos_sin_cache`. Dynamic and LongRoPE scaling follow each call's largest position, as in
-    transformers, unless `max_model_len` fixes the length that they scale for.
+    `cos_sin_cache`. Dynamic and LongRoPE scaling depend on a sequence's length, for which
+    `max_model_len` stands. Without it they serve short sequences, and refuse later positions.
     """
     given: dict[str, Any] = {
         "rotary_dim": rotary_dim,
@@ -97,9 +97,10 @@ def get_rope(
     if sections:  # a video's time ids outrun its tokens
         spare = given["mrope_positions_factor"]
         rows *= 4 if spare is None else check_int("mrope_positions_factor", spare, 1)
+    rows = min(rows, spectrum.switch or rows)
     _, on_height, on_width = sections or (0, 0, 0)
     pairing = Pairing(head_size, width // 2, neox, bool(sections), on_height, on_width, interleaved)
-    return RotaryEmbedding(pairing, spectrum, sections, rows, given["dtype"])
+    return RotaryEmbedding(pairing, spectrum.table, spectrum.switch, sections, rows, given["dtype"])
 
 
 def _name_positional(positional: Sequence[Any], given: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from kvgrove.cache.indices import INDEX_DTYPES
 from kvgrove.rope.rotation import Pairing
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_tensor, check_writable
+from kvgrove.runtime.uploads import capturing
 
 
 def is_batched(positions: Tensor, pairing: Pairing) -> bool:
@@ -55,6 +56,23 @@ def _check_heads(
             f"{name} must have shape [{lead}, heads * {size}] or [{lead}, heads, {size}], "
             f"with a row for each of the positions, got {list(shape)}"
         )
+
+
+def check_switch(positions: Tensor, switch: int) -> None:
+    """Refuse positions whose rotation depends on a length that was not given.
+
+    This waits for a GPU. A CUDA graph cannot, so there the device asserts it.
+    """
+    if not positions.numel() or positions.dtype not in INDEX_DTYPES:
+        return
+    message = (
+        f"positions must stay below {switch:,}, past which this scaling depends on the sequence's "
+        "length, unless the module is built with max_model_len"
+    )
+    if capturing(positions.device):
+        torch._assert_async(positions.max() < switch, message)
+    elif (largest := int(positions.max())) >= switch:
+        raise ValueError(f"{message}; got {largest:,}")
 
 
 def check_in_place(query: Tensor, key: Tensor | None) -> None:

@@ -11,9 +11,10 @@ from kvgrove.cache.transfer import check_rows, write_torch
 from kvgrove.rope.checks import check_in_place, check_inputs, is_batched
 from kvgrove.rope.module import RotaryEmbedding
 from kvgrove.rope.rotation import Norm, Pairing, rotate_in_place_torch
+from kvgrove.runtime.autograd import refuse_backward
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_float, check_tensor
-from kvgrove.runtime.compiled import will_write
+from kvgrove.runtime.compiled import writing
 from kvgrove.runtime.repeat import Launch, Repeatable
 
 
@@ -45,12 +46,15 @@ def rope_and_cache(
         raise TypeError(f"rope must come from get_rope or rope_from_config, got {type(rope)}")
     rotation = (positions, rope._waves(positions), query, key, q_norm_weight, k_norm_weight)
     write = (value, key_cache, value_cache, slot_mapping)
+    written = (query, key, key_cache, value_cache)
     if is_compiling():
         scales = (*split_scale(k_scale), *split_scale(v_scale))
-        will_write(query, key, key_cache, value_cache)
-        _fused_op(*rotation, *write, *scales, rope._pairing.numbers(), eps, kv_cache_dtype)
+        with writing(*written):
+            _fused_op(*rotation, *write, *scales, rope._pairing.numbers(), eps, kv_cache_dtype)
     else:
         _rotate_and_write(*rotation, *write, k_scale, v_scale, rope._pairing, eps, kv_cache_dtype)
+    read = (value, q_norm_weight, k_norm_weight, k_scale, v_scale)
+    refuse_backward("rope_and_cache", read, written)
     return query, key
 
 

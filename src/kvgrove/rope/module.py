@@ -2,14 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 from torch.library import custom_op
 
-from kvgrove.rope.checks import check_in_place, check_inputs, is_batched
+from kvgrove.rope.checks import check_in_place, check_inputs, check_switch, is_batched
 from kvgrove.rope.rotation import Pairing, cos_sin, rotate_in_place_torch, rotate_torch
-from kvgrove.rope.scaling import Spectrum
+from kvgrove.runtime.autograd import needs_grad, overwrite
 from kvgrove.runtime.backend import uses_triton
-from kvgrove.runtime.compiled import will_write
+from kvgrove.runtime.compiled import writing
 from kvgrove.runtime.repeat import Launch, Repeatable
 from kvgrove.runtime.uploads import capturing
 
@@ -32,7 +33,8 @@ class RotaryEmbedding(torch.nn.Module):
     def __init__(
         self,
         pairing: Pairing,
-        spectrum: Spectrum,
+        waves: Tensor,
+        switch: int | None,
         mrope_section: list[int] | None,
         cache_rows: int,
         cache_dtype: torch.dtype | None,
@@ -44,7 +46,8 @@ class RotaryEmbedding(torch.nn.Module):
         self.mrope_section = mrope_section
         self.mrope_interleaved = pairing.interleaved
         self._pairing = pairing
-        self._spectrum = spectrum
+        self._host_waves = waves
+        self._switch = switch  # the first position that `waves` is not right for
         self._tables: dict[torch.device, Tensor] = {}
         self._cache_rows = cache_rows
         # Empty until it is read, but a buffer from the start so that it follows `to`. It stays off
@@ -91,18 +94,27 @@ class RotaryEmbedding(torch.nn.Module):
         key: Tensor | None = None,
         offsets: Tensor | None = None,
     ) -> Rotated:
-        """Rotate `query` and `key` in place, on any device, and return them."""
+        """Rotate `query` and `key` in place, on any device, and return them.
+
+        Where either needs a gradient, `forward_native` computes them, so that autograd follows.
+        """
+        if needs_grad(query, key):
+            new_query, new_key = self.forward_native(positions, query, key, offsets)
+            if not is_compiling():
+                check_in_place(query, key)
+            query = overwrite(query, new_query)
+            return query, None if key is None or new_key is None else overwrite(key, new_key)
         pairing = self._pairing
         if offsets is not None:
             positions = check_inputs(pairing, positions, query, key, offsets)
         waves = self._waves(positions)
         if is_compiling():
-            will_write(query, key)
-            _rotate_op(positions, waves, query, key, pairing.numbers())
-        elif is_batched(positions, pairing):
-            _rotate_batch(positions, waves, query, key, pairing)
+            with writing(query, key):
+                _rotate_op(positions, waves, query, key, pairing.numbers())
         else:
-            _rotate(positions, waves, query, key, pairing)
+            rotate = _rotate_batch if is_batched(positions, pairing) else _rotate
+            rotate(positions, waves, query, key, pairing)
+            increment_version(query if key is None else (query, key))
         return query, key
 
     forward = forward_cuda
@@ -113,20 +125,21 @@ class RotaryEmbedding(torch.nn.Module):
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
     def _waves(self, positions: Tensor) -> Tensor:
-        """The frequencies and amplitudes for this call, [2, pairs]."""
+        """The frequencies and amplitudes for these positions, [2, pairs]."""
         if not isinstance(positions, Tensor):
             raise TypeError(f"positions must be a torch.Tensor, got {type(positions).__name__}")
         device = positions.device
         if (table := self._tables.get(device)) is None:
             if not is_compiling() and capturing(device):
                 raise ValueError(f"call this module once on {device} before capturing a CUDA graph")
-            table = self._tables[device] = self._spectrum.table.to(device)
-        at_length = self._spectrum.at_length
-        if at_length is None:
+            table = self._tables[device] = self._host_waves.to(device)
+        if self._switch is None:
             return table
-        return at_length(
-            table, positions.max() + 1 if positions.numel() else positions.new_ones(())
-        )
+        if is_compiling():
+            checked: Tensor = _checked_op(table, positions, self._switch)
+            return checked
+        check_switch(positions, self._switch)
+        return table
 
 
 @Repeatable
@@ -163,6 +176,16 @@ def _rotate_op(
     pairing = Pairing.from_numbers(fields)
     rotate = _rotate_batch if is_batched(positions, pairing) else _rotate
     rotate(positions, waves, query, key, pairing)
+
+
+@custom_op("kvgrove::check_switch", mutates_args=())
+def _checked_op(waves: Tensor, positions: Tensor, switch: int) -> Tensor:
+    """The waves pass through the check, or the compiler would drop it."""
+    check_switch(positions, switch)
+    return waves.clone()
+
+
+_checked_op.register_fake(lambda waves, *_: torch.empty_like(waves))
 
 
 def _flattens(tokens: Tensor) -> bool:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,18 +17,19 @@ _ORIGINAL = "original_max_position_embeddings"
 class Spectrum:
     """`table` is the waves, [2, pairs]: frequencies, then amplitudes.
 
-    Where they depend on the sequence's length, `at_length(table, length)` gives them. It takes the
-    length as a tensor, so that the host never waits for it.
+    Where they depend on the sequence's length, `table` serves sequences of up to `switch` tokens,
+    and `at_length(length)` gives the waves for a longer one.
     """
 
     table: Tensor
-    at_length: Callable[[Tensor, Tensor], Tensor] | None = None
+    at_length: Callable[[int], Tensor] | None = None
+    switch: int | None = None
     reach: int = 0  # the length that a constant scaling stretches the context to
 
     def fixed_at(self, length: int) -> "Spectrum":
-        if self.at_length is None:
+        if self.at_length is None or self.switch is None:
             return self
-        return Spectrum(self.at_length(self.table, torch.tensor(length, device="cpu")))
+        return Spectrum(self.at_length(length) if length > self.switch else self.table)
 
 
 @dataclass(frozen=True)
@@ -89,17 +89,15 @@ def _dynamic(settings: Settings, rope: _Unscaled) -> Spectrum:
         return Spectrum(_waves(1 / torch.pow(base, rope.exponents())))
     is_fixed = "max_trained_positions" in settings
     trained = settings.positive("max_trained_positions", rope.max_position)
-    grow = partial(_grow_base, rope.base, settings.positive("factor"), trained, power)
-    spectrum = Spectrum(_waves(rope.exponents()), grow)
+    factor = settings.positive("factor")
+
+    def at_length(length: int) -> Tensor:
+        tokens = torch.tensor(length, dtype=torch.float32, device="cpu")
+        stretch = (factor * tokens / trained - (factor - 1)).clamp(min=1)
+        return _waves(1 / (rope.base * stretch**power) ** rope.exponents())
+
+    spectrum = Spectrum(_waves(1 / rope.periods()), at_length, int(trained))
     return spectrum.fixed_at(rope.max_position) if is_fixed else spectrum
-
-
-def _grow_base(
-    base: float, factor: float, trained: float, power: float, table: Tensor, length: Tensor
-) -> Tensor:
-    exponents, amplitudes = table
-    stretch = (factor * length.float() / trained - (factor - 1)).clamp(min=1)
-    return torch.stack([1 / (base * stretch**power) ** exponents, amplitudes])
 
 
 def _llama3(settings: Settings, rope: _Unscaled) -> Spectrum:
@@ -166,11 +164,7 @@ def _longrope(settings: Settings, rope: _Unscaled) -> Spectrum:
         periods = rope.periods()
         periods *= periods.new_tensor([check_positive(name, number) for number in factors])
         tables.append(_waves(1 / periods, settings.positive(f"{reach}_mscale", amplitude)))
-    return Spectrum(torch.stack(tables), partial(_short_or_long, int(original)))
-
-
-def _short_or_long(original: int, table: Tensor, length: Tensor) -> Tensor:
-    return torch.where(length > original, table[1], table[0])
+    return Spectrum(tables[0], lambda length: tables[1], int(original))
 
 
 _TYPES: dict[str, Callable[[Settings, _Unscaled], Spectrum]] = {

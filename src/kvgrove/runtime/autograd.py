@@ -16,7 +16,7 @@ def needs_grad(*arguments: object) -> bool:
     """Whether autograd would record an op on `arguments`, of which any may be no tensor."""
     if torch.is_grad_enabled():
         for each in arguments:  # a plain loop: this runs for every layer
-            if each is not None and getattr(each, "requires_grad", False):
+            if each is not None and isinstance(each, Tensor) and each.requires_grad:
                 return True
     return False
 

@@ -10,7 +10,7 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
-torch.library.define("kvgrove::touch", "(Tensor(a!) written, Tensor read) -> ()")
+torch.library.define("kvgrove::touch", "(Tensor(a!) written, Tensor read, str offsets='') -> ()")
 
 
 def outside_compiler(function: Callable[P, R]) -> Callable[P, R]:
@@ -30,14 +30,23 @@ def will_write(*tensors: Tensor | None) -> None:
     Inductor lets an op write in place to one argument of each storage, and copies the others. To
     it, a tensor that an earlier op wrote has a storage of its own.
     """
-    import kvgrove.runtime.inductor  # noqa: F401
+    from kvgrove.runtime.inductor import guard_offsets
 
+    if torch.compiler.is_dynamo_compiling():
+        guard_offsets()
     for tensor in tensors:
         if tensor is not None:
-            torch.ops.kvgrove.touch(tensor, tensor)
+            torch.ops.kvgrove.touch.default(tensor, tensor)
 
 
-def _touch(written: Tensor, read: Tensor) -> None:
+def writing(*tensors: Tensor | None) -> torch.no_grad:
+    """`will_write`, and then a context in which to call the op unseen by autograd."""
+    with torch.no_grad():
+        will_write(*tensors)
+    return torch.no_grad()
+
+
+def _touch(written: Tensor, read: Tensor, offsets: str = "") -> None:
     """Counts as a write. Inductor finds a written view anew, and this sees that it did so right."""
     misplaced = written.storage_offset() != read.storage_offset()
     if misplaced and written.untyped_storage() is read.untyped_storage():
@@ -48,4 +57,4 @@ def _touch(written: Tensor, read: Tensor) -> None:
 
 
 torch.library.impl("kvgrove::touch", "default", _touch)
-torch.library.register_fake("kvgrove::touch", lambda written, read: None)
+torch.library.register_fake("kvgrove::touch", lambda *_: None)

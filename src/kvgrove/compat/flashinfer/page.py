@@ -10,6 +10,7 @@ from kvgrove.cache.layouts import Cache
 from kvgrove.cache.transfer import PageTable, check_rows, write
 from kvgrove.compat.flashinfer._layout import PagedKVCache, as_pair, split_cache
 from kvgrove.compat.flashinfer._ragged import get_batch_indices_positions, get_seq_lens
+from kvgrove.runtime.autograd import refuse_backward
 from kvgrove.runtime.checks import check_tensor
 from kvgrove.runtime.repeat import Launch, Repeatable
 
@@ -40,6 +41,7 @@ def append_paged_kv_cache(
     k, v = (paged_kv_cache,) * 2 if isinstance(paged_kv_cache, Tensor) else as_pair(paged_kv_cache)
     table = (batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
     _append(append_key, append_value, k, v, None, None, *table, str(kv_layout), stacked)
+    refuse_backward("append_paged_kv_cache", (append_key, append_value), (k, v))
 
 
 def append_paged_mla_kv_cache(
@@ -56,6 +58,7 @@ def append_paged_mla_kv_cache(
     """As `append_paged_kv_cache`, for rows [nnz, width] and caches [pages, page_size, width]."""
     table = (batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
     _append(append_ckv, append_kpe, ckv_cache, kpe_cache, None, None, *table, None, False)
+    refuse_backward("append_paged_mla_kv_cache", (append_ckv, append_kpe), (ckv_cache, kpe_cache))
 
 
 @Repeatable
