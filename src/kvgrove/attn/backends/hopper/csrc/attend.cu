@@ -1,58 +1,59 @@
-// Attention for Hopper. One program follows a chain of items for one KV head, as in `attend.py`.
+// Attention for Hopper. A persistent CTA runs one work list for one KV head, as in `attend.py`.
 //
-// Its warps have different jobs, and meet only at barriers in shared memory:
+// Its warps are specialised, and synchronise only at barriers in shared memory:
 //
-//     2 producers --- keys and values ---> a ring of stages ---> 2 x 4 consumers ---> results
-//     2 helpers ----- queries -----------> a buffer ----------->
+//     2 producer warps --- K and V, by TMA ---> a ring of stages ---> 2 consumer warpgroups
+//     2 loader warps ----- Q, by cp.async ----> one buffer --------->
 //
-// So copies run ahead of the arithmetic, into the next item if need be.
+// So loads run ahead of the arithmetic, into the next work item if need be.
 
-#include "constants.cuh"  // from `launch.py`
+#include "constants.cuh"  // from `compile.py`
 
 // Each of these builds on those before it.
 #include "ptx.cuh"
-#include "products.cuh"
-#include "program.cuh"
-#include "jobs.cuh"
+#include "wgmma.cuh"
+#include "arguments.cuh"
+#include "pipeline.cuh"
+#include "work.cuh"
 #include "producers.cuh"
-#include "helpers.cuh"
+#include "loaders.cuh"
 #include "softmax.cuh"
-#include "sight.cuh"
-#include "results.cuh"
-#include "relay.cuh"
+#include "mask.cuh"
+#include "epilogue.cuh"
+#include "exchange.cuh"
 #include "consumers.cuh"
 #include "merge.cuh"
 
-// The first four warps give the consumers registers, and more where sums are wide or held twice.
-constexpr int COPYING_REGISTERS = SUM_CHUNKS <= 2 && !DETERMINISTIC ? 56 : 40;
-constexpr int CONSUMER_REGISTERS = (3 * REGISTERS - COPYING_REGISTERS) / 2 / 8 * 8;
+// The first warpgroup gives the consumers registers: more if the accumulator is wide or held twice.
+constexpr int PRODUCER_REGISTERS = ACC_CHUNKS <= 2 && !DETERMINISTIC ? 56 : 40;
+constexpr int CONSUMER_REGISTERS = (3 * REGISTERS - PRODUCER_REGISTERS) / 2 / 8 * 8;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attend_items(const __grid_constant__ Arguments a) {
   if (threadIdx.x == 0) {
-    for (Stage stage; stage.lap == 0; stage.advance()) {
-      if (FP8) stage.full().init(HELPER_THREADS);
-      stage.landed().init(2);
+    for (Stage stage; stage.phase == 0; stage.advance()) {
+      if (FP8) stage.full().init(LOADER_THREADS);
+      stage.tma_done().init(2);
       stage.empty().init(CONSUMER_THREADS);
     }
-    QueryBuffer().full().init(HELPER_THREADS);
-    QueryBuffer().empty().init(CONSUMER_THREADS);
-    publish_shared();
+    QBuffer().full().init(LOADER_THREADS);
+    QBuffer().empty().init(CONSUMER_THREADS);
+    fence_proxy_async();
   }
   __syncthreads();
 
-  int warp = __shfl_sync(ALL_THREADS, threadIdx.x / 32, 0);
+  int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0);
   if (warp < 4) {
-    give_up_registers<COPYING_REGISTERS>();
-    if (warp == 0) produce_cache<0, FIRST_CHUNKS>(a, a.caches[0]);
-    else if (warp == 1) produce_cache<FIRST_CHUNKS, SECOND_CHUNKS>(a, a.caches[1]);
-    else help(a);
+    warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
+    if (warp == 0) run_producer<0, FIRST_CHUNKS>(a, a.first_map);
+    else if (warp == 1) run_producer<FIRST_CHUNKS, SECOND_CHUNKS>(a, a.second_map);
+    else run_loader(a);
   } else {
-    take_registers<CONSUMER_REGISTERS>();
-    if (LATENT && warp >= 8) consume<!LATENT>(a, 1);
-    else consume<true>(a, warp / 4 - 1);
+    warpgroup_reg_alloc<CONSUMER_REGISTERS>();
+    if (LATENT && warp >= 8) run_consumer<!LATENT>(a, 1);
+    else run_consumer<true>(a, warp / 4 - 1);
   }
-  await_inputs();  // even if idle, since the next kernel waits only for this one
+  griddep_wait();  // even if idle, since the next kernel waits only for this one
 }
 
 extern "C" __global__ void __launch_bounds__(MERGE_THREADS)

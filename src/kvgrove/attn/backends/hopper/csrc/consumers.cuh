@@ -1,220 +1,221 @@
-// The groups of warps that do the arithmetic.
+// The two consumer warpgroups, which run the mainloop: S = Q K^T, P = softmax(S), O += P V.
 //
-// Each has 64 lanes of its own, and skips the turns that none of their queries sees. MLA's sums are
-// too wide for that. There both have the same lanes and half of the columns, and only one SCORES.
+// Each has 64 rows of Q, and skips the iterations that none of them sees. MLA's O is too wide for
+// that. There both have the same rows and half of O's columns, and only one COMPUTES_P.
 
-// With queries in registers, the scores' product reads half as much shared memory.
-constexpr bool HOLDS_QUERIES = !DETERMINISTIC && KEY_CHUNKS + 2 * SUM_CHUNKS <= 6;
-// Overlapping two turns holds two stages, so a third must be filling.
-constexpr bool OVERLAPS = STAGES >= 3 && !LATENT;
-// Left to themselves, both groups would multiply at once, and then both weigh.
-constexpr bool ALTERNATES = !LATENT;
+// With Q in registers, Q K^T reads half as much shared memory.
+constexpr bool Q_IN_REGS = !DETERMINISTIC && QK_CHUNKS + 2 * ACC_CHUNKS <= 6;
+// Overlapping one iteration's softmax with the last one's P V holds two stages, as a third fills.
+constexpr bool INTRA_WG_OVERLAP = STAGES >= 3 && !LATENT;
+// Left to themselves, both warpgroups would use the tensor cores at once, and then both idle them.
+constexpr bool PINGPONG = !LATENT;
 
-// One group at one job.
-template <bool SCORES>
+// One warpgroup's state for one work item.
+template <bool COMPUTES_P>
 struct Consumer {
   const Arguments& a;
-  const Job& job;
-  int group;
-  View views[2];
-  Target targets[2];
+  const WorkItem& item;
+  int warpgroup;
+  KeyRange keys[2];  // for each of the thread's two rows
+  OutputRow outputs[2];
   float scale;
-  uint4 queries[HOLDS_QUERIES ? 4 * KEY_CHUNKS : 1];
-  Sums scores;
-  Weights weights;
+  uint4 q_regs[Q_IN_REGS ? 4 * QK_CHUNKS : 1];
+  Acc scores;
+  Probs probs;
   Softmax state;
   Softmax folded;  // if deterministic, the segments that have ended
 
-  static int first_lane(int group) { return LATENT ? 0 : group * CHUNK; }
+  static int first_m(int warpgroup) { return LATENT ? 0 : warpgroup * CHUNK; }
 
-  static constexpr int FIRST_COLUMN = SCORES ? 0 : SUM_CHUNKS * CHUNK;
-  static constexpr int FIRST_VALUES = LATENT ? FIRST_COLUMN / CHUNK : FIRST_CHUNKS;  // a chunk
+  static constexpr int FIRST_COLUMN = COMPUTES_P ? 0 : ACC_CHUNKS * CHUNK;
+  static constexpr int FIRST_V_CHUNK = LATENT ? FIRST_COLUMN / CHUNK : FIRST_CHUNKS;
 
-  __forceinline__ void run(Stage& stage, QueryBuffer& buffer) {
+  __forceinline__ void run(Stage& stage, QBuffer& q_buffer) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      Lane lane = job.lane(first_lane(group) + Sums::lane(row));
-      if (lane.used) views[row] = View::of(job, lane.query), targets[row] = Target::of(job, lane);
+      QRow q = item.q_row(first_m(warpgroup) + Acc::m(row));
+      if (q.valid) keys[row] = KeyRange::of(item, q.query), outputs[row] = OutputRow::of(item, q);
     }
-    Turn turns(job, threadIdx.x % 32);
-    buffer.await_full();
+    Iteration per_lane(item, threadIdx.x % 32);
+    q_buffer.wait_full();
     scale = a.scale * a.cache_scale(0, kv_head());
-    if constexpr (HOLDS_QUERIES) load_queries(), buffer.release();
+    if constexpr (Q_IN_REGS) load_q(), q_buffer.release();
 
-    for (int first = 0; first < job.turns(); first += 32) {
-      Turn later(job, first + 32 + threadIdx.x % 32);
-      walk(stage, turns, min(job.turns() - first, 32));
-      turns = later;
+    for (int first = 0; first < item.iterations(); first += 32) {
+      Iteration next(item, first + 32 + threadIdx.x % 32);
+      mainloop(stage, per_lane, min(item.iterations() - first, 32));
+      per_lane = next;
     }
 
-    if constexpr (!HOLDS_QUERIES) buffer.release();
-    buffer.advance();
+    if constexpr (!Q_IN_REGS) q_buffer.release();
+    q_buffer.advance();
     if constexpr (DETERMINISTIC) fold({true, true}), state = folded;
-    else state.total[0] = row_sum(state.total[0]), state.total[1] = row_sum(state.total[1]);
-    if constexpr (LATENT) relay_totals<SCORES>(state);
+    else state.reduce_row_sums();
+    if constexpr (LATENT) exchange_row_stats<COMPUTES_P>(state);
   }
 
-  // Each thread of a warp holds one of `turns`, so that one vote classes them all.
-  __forceinline__ void walk(Stage& stage, const Turn& turns, int count) {
-    u32 mine = __ballot_sync(ALL_THREADS, concerns(turns, group));
-    u32 contended = ALTERNATES ? __ballot_sync(ALL_THREADS, concerns(turns, group ^ 1)) : 0;
-    u32 ragged = __ballot_sync(ALL_THREADS, job.alone || turns.is_ragged());
-    u32 fresh = DETERMINISTIC ? __ballot_sync(ALL_THREADS, turns.starts_segment()) : 0;
-    u32 overlapped = OVERLAPS ? mine & ~ragged & ~fresh : 0;
+  // Runs up to 32 iterations. Each lane holds one, so a ballot gives a bit for each.
+  __forceinline__ void mainloop(Stage& stage, const Iteration& per_lane, int count) {
+    u32 seen = __ballot_sync(FULL_MASK, is_seen(per_lane, warpgroup));
+    u32 contended = PINGPONG ? __ballot_sync(FULL_MASK, is_seen(per_lane, warpgroup ^ 1)) : 0;
+    u32 ragged = __ballot_sync(FULL_MASK, item.is_retry || per_lane.is_ragged());
+    u32 new_segment = DETERMINISTIC ? __ballot_sync(FULL_MASK, per_lane.starts_segment()) : 0;
+    u32 overlapped = INTRA_WG_OVERLAP ? seen & ~ragged & ~new_segment : 0;
 
     for (int i = 0; i < count; stage.release(ragged >> i & 1), ++i, stage.advance()) {
-      stage.await_full();
-      if (!(mine >> i & 1)) continue;
-      if (ragged >> i & 1) hide_other_values(turns.of_thread(i), stage);
-      if constexpr (SCORES) {
-        in_order(contended >> i & 1, [&] { start_scores(stage); });
-        Sight sight(views, turns.of_thread(i), ragged >> i & 1);
-        await_products<0>();
-        if (fresh >> i & 1) fold(sight.any);
-        weigh(sight);
-        weights.round(scores);
+      stage.wait_full();
+      if (!(seen >> i & 1)) continue;
+      if (ragged >> i & 1) zero_masked_v(per_lane.from_lane(i), stage);
+      if constexpr (COMPUTES_P) {
+        pingpong(contended >> i & 1, [&] { issue_qk(stage); });
+        TileMask mask(keys, per_lane.from_lane(i), ragged >> i & 1);
+        wgmma_wait<0>();
+        if (new_segment >> i & 1) fold(mask.sees_any);
+        softmax(mask);
+        probs.convert(scores);
       }
-      if constexpr (LATENT) relay_weights<SCORES>(weights, state);
-      if (state.has_decayed()) state.apply_decay();
+      if constexpr (LATENT) exchange_probs<COMPUTES_P>(probs, state);
+      if (state.needs_rescale()) state.rescale_acc();
 
-      // Through a run of turns, the last one's sums are made while this one is weighed.
+      // While the next iteration allows it, its softmax overlaps the P V of the one before.
       while (overlapped >> i & 2) {
-        Stage last = stage;
+        Stage previous = stage;
         ++i, stage.advance();
-        stage.await_full();
-        in_order(contended >> i & 1, [&] { start_scores(stage), start_sums(last); });
-        Sight sight(views, turns.of_thread(i), false);
-        await_products<1>();
-        weigh(sight);
-        // The branch also keeps the assembler from moving the second wait up, before the weighing.
-        if (state.has_decayed()) await_sums(), state.apply_decay();
-        await_sums();
-        last.release(ragged >> (i - 1) & 1);
-        weights.round(scores);
+        stage.wait_full();
+        pingpong(contended >> i & 1, [&] { issue_qk(stage), issue_pv(previous); });
+        TileMask mask(keys, per_lane.from_lane(i), false);
+        wgmma_wait<1>();
+        softmax(mask);
+        // The branch also keeps ptxas from hoisting the second wait above the softmax.
+        if (state.needs_rescale()) wait_pv(), state.rescale_acc();
+        wait_pv();
+        previous.release(ragged >> (i - 1) & 1);
+        probs.convert(scores);
       }
-      start_sums(stage);
-      await_sums();
+      issue_pv(stage);
+      wait_pv();
     }
   }
 
-  bool concerns(const Turn& turn, int group) const {
-    int start = first_lane(group) / HEADS_PER_PROGRAM;
-    int stop = (first_lane(group) + CHUNK - 1) / HEADS_PER_PROGRAM + 1;
-    return turn.concerns(max(job.start, start), min(job.stop, stop));
+  bool is_seen(const Iteration& iteration, int warpgroup) const {
+    int start = first_m(warpgroup) / HEADS_PER_PROGRAM;
+    int stop = (first_m(warpgroup) + CHUNK - 1) / HEADS_PER_PROGRAM + 1;
+    return iteration.is_seen(max(item.start, start), min(item.stop, stop));
   }
 
-  template <class Start>
-  void in_order(bool contended, Start start) const {
-    if (contended) meet(TENSOR_CORES + group, CONSUMER_THREADS);
-    start();
-    if (contended) look_in(TENSOR_CORES + (group ^ 1), CONSUMER_THREADS);
+  template <class Issue>
+  void pingpong(bool contended, Issue issue) const {
+    if (contended) bar_sync(BAR_PINGPONG + warpgroup, CONSUMER_THREADS);
+    issue();
+    if (contended) bar_arrive(BAR_PINGPONG + (warpgroup ^ 1), CONSUMER_THREADS);
   }
 
-  void load_queries() {
-    int row = threadIdx.x % GROUP_THREADS / 32 * 16 + threadIdx.x % 16,
-        half = threadIdx.x % 32 / 16;
+  void load_q() {
+    int row = threadIdx.x % WARPGROUP_THREADS / 32 * 16 + threadIdx.x % 16;
+    int half = threadIdx.x % 32 / 16;
 #pragma unroll
-    for (int k = 0; k < 4 * KEY_CHUNKS; ++k)
-      queries[k] = load_operand(shared::queries(first_lane(group)) + piece_at(row, 2 * k + half));
+    for (int k = 0; k < 4 * QK_CHUNKS; ++k)
+      q_regs[k] = ldmatrix_x4(smem::q_chunks(first_m(warpgroup)) + swizzle(row, 2 * k + half));
   }
 
-  void start_scores(Stage stage) {
-    Operand q(shared::queries(first_lane(group))), keys(stage.chunk(0));
-    begin_products();
+  void issue_qk(Stage stage) {
+    SmemDescriptor q_desc(smem::q_chunks(first_m(warpgroup))), k_desc(stage.chunk(0));
+    wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < 4 * KEY_CHUNKS; ++k) {
+    for (int k = 0; k < 4 * QK_CHUNKS; ++k) {
       int bytes = k / 4 * CHUNK_BYTES + k % 4 * 32;
-      if constexpr (HOLDS_QUERIES) multiply(scores, queries[k], keys.plus(bytes), k > 0);
-      else multiply(scores, q.plus(bytes), keys.plus(bytes), k > 0);
+      if constexpr (Q_IN_REGS) wgmma(scores, q_regs[k], k_desc.plus(bytes), k > 0);
+      else wgmma(scores, q_desc.plus(bytes), k_desc.plus(bytes), k > 0);
     }
-    end_products();
+    wgmma_commit();
   }
 
-  __forceinline__ void weigh(const Sight& sight) {
-    scores.pin();
+  __forceinline__ void softmax(const TileMask& mask) {
+    scores.fence();
     if constexpr (CAPPED) {
       float inner_scale = divide(scale, a.softcap);
 #pragma unroll
       for (int i = 0; i < 32; ++i) scores.values[i] = tanh_exact(scores.values[i] * inner_scale);
     }
-    if (sight.has_edge) sight.mask(scores);
-    state.weigh(scores, sight.any, (CAPPED ? a.softcap : scale) * LOG2_E);
-    scores.pin();
+    if (mask.has_edge) mask.apply(scores);
+    state.update(scores, mask.sees_any, (CAPPED ? a.softcap : scale) * LOG2_E);
+    scores.fence();
   }
 
-  void start_sums(Stage stage) {
-    Operand values(stage.chunk(FIRST_VALUES));
-    state.pin();
-    begin_products();
+  void issue_pv(Stage stage) {
+    SmemDescriptor v_desc(stage.chunk(FIRST_V_CHUNK));
+    state.fence();
+    wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k)
 #pragma unroll
-      for (int chunk = 0; chunk < SUM_CHUNKS; ++chunk) {
-        u64 b = values.plus(chunk * CHUNK_BYTES + k * 16 * ROW_BYTES);
-        multiply<true>(state.sums[chunk], weights.parts[k], b, true);
+      for (int chunk = 0; chunk < ACC_CHUNKS; ++chunk) {
+        u64 b = v_desc.plus(chunk * CHUNK_BYTES + k * 16 * ROW_BYTES);
+        wgmma<true>(state.acc[chunk], probs.regs[k], b, true);
       }
-    end_products();
+    wgmma_commit();
   }
 
-  void await_sums() {
-    await_products<0>();
-    state.pin();
+  void wait_pv() {
+    wgmma_wait<0>();
+    state.fence();
   }
 
+  // Ends a segment for these rows.
   __forceinline__ void fold(const bool (&rows)[2]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      if (float total = row_sum(state.total[row]); rows[row])
-        state.total[row] = total, folded.absorb(state, row);
+      if (float sum = quad_sum(state.row_sum[row]); rows[row])
+        state.row_sum[row] = sum, folded.merge_from(state, row);
     __syncwarp();
   }
 
-  // Zeroes the values that are not the turn's, or that a query that is alone does not see.
-  // Each group does so before its own products. The other's zeros then change nothing.
-  void hide_other_values(const Turn& turn, Stage stage) const {
-    int me = threadIdx.x % GROUP_THREADS, token = me / 2;  // and half of its row
-    Step step = turn.steps[0];
+  // Zeroes V, which may be NaN, outside skip:tokens, or on a retry outside the query's keys.
+  // Each warpgroup does so before its own wgmmas. The other's zeros then change nothing.
+  void zero_masked_v(const Iteration& iteration, Stage stage) const {
+    int thread = threadIdx.x % WARPGROUP_THREADS, token = thread / 2;  // two threads to a token
+    KvTile tile = iteration.tiles[0];
 #pragma unroll
-    for (int part = 1; part < TURN_STEPS; ++part)
-      if (token >= BLOCK_N) step = turn.steps[part], token -= BLOCK_N;
-    int2 kept =
-        job.alone ? View::of(job, job.start).tokens(step) : int2{step.skip(), step.tokens()};
-    u32 half_row = stage.chunk(FIRST_VALUES) + me * ROW_BYTES / 2;
+    for (int t = 1; t < ITERATION_TILES; ++t)
+      if (token >= BLOCK_N) tile = iteration.tiles[t], token -= BLOCK_N;
+    int2 kept = item.is_retry ? KeyRange::of(item, item.start).in_tile(tile)
+                              : int2{tile.skip(), tile.tokens()};
+    u32 half_row = stage.chunk(FIRST_V_CHUNK) + thread * ROW_BYTES / 2;
 #pragma unroll
-    for (int i = 0; i < 4 * SUM_CHUNKS; ++i)
+    for (int i = 0; i < 4 * ACC_CHUNKS; ++i)
       if (token < kept.x || token >= kept.y)
-        store_piece(half_row + i / 4 * CHUNK_BYTES + (i + token) % 4 * 16, {});
-    publish_shared();
-    if constexpr (LATENT) meet(BOTH_GROUPS, CONSUMER_THREADS);
-    else meet(OWN_GROUP + group, GROUP_THREADS);
+        st_shared_v4(half_row + i / 4 * CHUNK_BYTES + (i + token) % 4 * 16, {});
+    fence_proxy_async();
+    if constexpr (LATENT) bar_sync(BAR_CONSUMERS, CONSUMER_THREADS);
+    else bar_sync(BAR_WARPGROUP + warpgroup, WARPGROUP_THREADS);
   }
 
-  bool is_unfit() {
-    bool unfit = false;
+  bool any_nonfinite() {
+    bool any = false;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) unfit |= targets[row].is_used() && !state.is_finite(row);
-    if constexpr (LATENT) return meet_and_ask(BOTH_GROUPS, CONSUMER_THREADS, unfit);
-    else return __any_sync(ALL_THREADS, unfit);
+    for (int row = 0; row < 2; ++row) any |= outputs[row].is_valid() && !state.is_finite(row);
+    if constexpr (LATENT) return bar_sync_or(BAR_CONSUMERS, CONSUMER_THREADS, any);
+    else return __any_sync(FULL_MASK, any);
   }
 
   __forceinline__ void store() {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) store_row<FIRST_COLUMN>(a, job, targets[row], state, row);
+    for (int row = 0; row < 2; ++row) store_row<FIRST_COLUMN>(a, item, outputs[row], state, row);
   }
 };
 
 // The output may be q itself, so a warp writes its results just once: when they are right.
-template <bool SCORES>
-__forceinline__ void consume(const Arguments& a, int group) {
+template <bool COMPUTES_P>
+__forceinline__ void run_consumer(const Arguments& a, int warpgroup) {
   Stage stage;
-  QueryBuffer buffer;
-  if (ALTERNATES && group == 1) look_in(TENSOR_CORES, CONSUMER_THREADS);
-  for_each_job(a, [&](const Job& job) {
-    Consumer<SCORES> consumer = {a, job, group};
-    consumer.run(stage, buffer);
-    bool unfit = !job.alone && consumer.is_unfit();
-    if (job.alone ? job.was_unfit : !unfit) consumer.store();
-    return unfit;
+  QBuffer q_buffer;
+  if (PINGPONG && warpgroup == 1) bar_arrive(BAR_PINGPONG, CONSUMER_THREADS);
+  for_each_item(a, [&](const WorkItem& item) {
+    Consumer<COMPUTES_P> consumer = {a, item, warpgroup};
+    consumer.run(stage, q_buffer);
+    bool nonfinite = !item.is_retry && consumer.any_nonfinite();
+    if (item.is_retry ? item.was_nonfinite : !nonfinite) consumer.store();
+    return nonfinite;
   });
-  if (ALTERNATES && group == 0) meet(TENSOR_CORES, CONSUMER_THREADS);
+  if (PINGPONG && warpgroup == 0) bar_sync(BAR_PINGPONG, CONSUMER_THREADS);
 }

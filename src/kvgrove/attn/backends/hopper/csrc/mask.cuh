@@ -1,0 +1,49 @@
+// Masking: which queries see which keys.
+
+// The positions of the keys that a query sees.
+struct KeyRange {
+  int query = -1, start = 0, stop = 0;
+
+  static KeyRange of(const WorkItem& item, int query) {
+    int start = WINDOWED ? item.query_field(query, QUERY_START) : 0;
+    return {query, start, item.query_field(query, QUERY_STOP)};
+  }
+
+  // The same, counted from a KV tile's first token. It may reach past the tile, or be empty.
+  int2 in_tile(KvTile tile) const {
+    bool has_tile = tile.first() <= query && query < tile.last();
+    return {WINDOWED ? start - tile.position : 0, has_tile ? stop - tile.position : 0};
+  }
+};
+
+// What a thread's two rows see of an iteration. Mostly that is all or nothing.
+struct TileMask {
+  int2 ranges[2][ITERATION_TILES];
+  bool sees_any[2] = {};
+  bool has_edge;  // whether any row in the warp needs single tokens masked
+
+  TileMask(const KeyRange (&keys)[2], const Iteration& iteration, bool ragged) : has_edge(ragged) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      bool sees_all = true;
+#pragma unroll
+      for (int t = 0; t < ITERATION_TILES; ++t) {
+        int2 seen = ranges[row][t] = keys[row].in_tile(iteration.tiles[t]);
+        sees_any[row] |= seen.y > 0;
+        sees_all &= seen.x <= 0 && seen.y >= BLOCK_N;
+      }
+      has_edge |= sees_any[row] && !sees_all;
+    }
+    has_edge = __any_sync(FULL_MASK, has_edge);
+  }
+
+  void apply(Acc& scores) const {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      int row = i / 16, index = i % 16, column = Acc::column(index), first = Acc::first_column();
+      int2 seen = ranges[row][column / BLOCK_N];
+      if (column % BLOCK_N >= seen.y - first || (WINDOWED && column % BLOCK_N < seen.x - first))
+        scores.at(row, index) = -INF;
+    }
+  }
+};

@@ -1,0 +1,128 @@
+// The CTA's work list, which each of its warps reads from the plan. `tables.py` has the format.
+
+struct KvTile {
+  u32 mask;
+  int position;
+
+  int first() const { return mask & 255; }
+  int last() const { return mask >> 8 & 255; }
+  int tokens() const { return mask >> 16 & 255; }
+  int skip() const { return WINDOWED ? mask >> 24 : 0; }
+
+  // Page fragments are loaded whole. Does one of them hold tokens outside skip:tokens?
+  bool is_ragged() const { return (tokens() | skip()) % FRAGMENT_TOKENS != 0; }
+};
+
+inline int kv_head() { return blockIdx.x % PROGRAMS_PER_ITEM / PROGRAMS_PER_GROUP; }
+
+// One of the BLOCK_M rows of Q, which packs the heads of a GQA group for each query in the tile.
+struct QRow {
+  int query, head;
+  bool valid;
+};
+
+// The queries start:stop of a query tile, over a range of its KV tiles.
+struct WorkItem {
+  const int *q_tile, *first_kv_tile;
+  int kv_tiles, kv_tile_stride, start, stop;
+  bool is_retry;       // whether it is being run again, for one query
+  bool was_nonfinite;  // whether this warp's first results were not finite, and so not stored
+  bool is_final;
+  int first_partial;  // if not final: the partial that query 0 of the tile would have
+
+  WorkItem(const Arguments& a, const int* entry, bool is_retry, bool was_nonfinite)
+      : is_retry(is_retry), was_nonfinite(was_nonfinite) {
+    q_tile = a.plan + a.queries_at + __ldg(entry + ITEM_QUERY) * QUERY_WIDTH;
+    first_kv_tile = a.plan + a.kv_tiles_at + __ldg(entry + ITEM_FIRST_KV_TILE) * KV_TILE_WIDTH;
+    kv_tiles = __ldg(entry + ITEM_KV_TILES);
+    kv_tile_stride = __ldg(entry + ITEM_DIRECTION) * KV_TILE_WIDTH;
+    start = stop = __ldg(entry + ITEM_START);
+    is_final = __ldg(entry + ITEM_PARTIAL) < 0;
+    first_partial = __ldg(entry + ITEM_PARTIAL) - start;
+  }
+
+  int iterations() const { return (kv_tiles + ITERATION_TILES - 1) / ITERATION_TILES; }
+
+  const int* kv_entry(int index) const { return first_kv_tile + index * kv_tile_stride; }
+
+  // Past the end, KV tiles have no tokens and no queries.
+  KvTile kv_tile(int index) const {
+    if (index >= kv_tiles) return {};
+    return {u32(__ldg(kv_entry(index) + KV_TILE_MASK)), __ldg(kv_entry(index) + KV_TILE_POSITION)};
+  }
+
+  QRow q_row(int m) const {
+    int member = blockIdx.x % PROGRAMS_PER_GROUP * HEADS_PER_PROGRAM + m % HEADS_PER_PROGRAM;
+    int query = m / HEADS_PER_PROGRAM;
+    return {query, kv_head() * GROUP + member, start <= query && query < stop && member < GROUP};
+  }
+
+  int query_field(int query, int name) const { return __ldg(q_tile + query * QUERY_WIDTH + name); }
+};
+
+// One iteration of the mainloop: the KV tiles whose tokens fill a stage.
+struct Iteration {
+  KvTile tiles[ITERATION_TILES];
+
+  Iteration(const WorkItem& item, int index) {
+#pragma unroll
+    for (int t = 0; t < ITERATION_TILES; ++t) tiles[t] = item.kv_tile(index * ITERATION_TILES + t);
+  }
+
+  // The one that another lane holds.
+  Iteration from_lane(int lane) const {
+    Iteration theirs = *this;
+#pragma unroll
+    for (KvTile& tile : theirs.tiles)
+      tile = {__shfl_sync(FULL_MASK, tile.mask, lane), __shfl_sync(FULL_MASK, tile.position, lane)};
+    return theirs;
+  }
+
+  // By any of the queries start:stop.
+  bool is_seen(int start, int stop) const {
+    bool any = false;
+#pragma unroll
+    for (KvTile tile : tiles) any |= max(tile.first(), start) < min(tile.last(), stop);
+    return any;
+  }
+
+  bool is_ragged() const {
+    bool any = false;
+#pragma unroll
+    for (KvTile tile : tiles) any |= tile.is_ragged();
+    return any;
+  }
+
+  // See `segments.py`.
+  bool starts_segment() const {
+    int position = tiles[0].position, lowest_bit = position & -position;
+    return lowest_bit >= SEGMENT_TOKENS && lowest_bit > position >> SEGMENT_BITS;
+  }
+};
+
+// Calls `run` on each item of the CTA's work list. `run` returns whether a result is not finite.
+//
+// Queries share an MMA, and 0 x NaN is NaN. So such an item is retried one query at a time, with
+// only that query's keys, and a healthy query gets the bits that it would have had. The warps vote
+// on retries only after every 32 items, so that loads can run ahead, and then go back over those.
+template <class Run>
+__forceinline__ void for_each_item(const Arguments& a, Run run) {
+  int index = blockIdx.x / PROGRAMS_PER_ITEM, first = index;
+  u32 nonfinite = 0;  // a bit for each item
+  for (bool retry = false; index >= 0;) {
+    for (u32 bit = 1; bit && index >= 0; bit <<= 1) {
+      const int* entry = a.plan + HEADER_WIDTH + index * ITEM_WIDTH;
+      WorkItem item(a, entry, retry, nonfinite & bit);
+      int stop = __ldg(entry + ITEM_STOP);
+      if (retry && !bar_sync_or(BAR_CTA, THREADS, item.was_nonfinite)) stop = 0;  // it was healthy
+      for (; item.start < stop; item.start = item.stop) {
+        item.stop = retry ? item.start + 1 : stop;
+        if (run(item)) nonfinite |= bit;
+      }
+      index = __ldg(entry + ITEM_NEXT);
+    }
+    retry = !retry && bar_sync_or(BAR_CTA, THREADS, nonfinite);
+    if (retry) index = first;
+    else first = index, nonfinite = 0;
+  }
+}
