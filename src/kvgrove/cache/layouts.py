@@ -55,6 +55,29 @@ class Cache(NamedTuple):
         return self.num_blocks * self.k_layout.block_size
 
 
+class PageTable(NamedTuple):
+    """Slots given indirectly: request r owns pages[starts[r] : starts[r + 1]], in order."""
+
+    requests: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    pages: Tensor
+    starts: Tensor  # [requests + 1]
+
+    def slots(self, cache: Cache) -> Tensor:
+        """Each token's slot, or -1 where its request, position or page does not exist."""
+        requests, positions, pages, starts = (indices.long() for indices in self)
+        if len(pages) == 0 or len(starts) < 2:
+            return torch.full_like(requests, -1)
+        block_size = cache.k_layout.block_size
+        request = requests.clamp(0, len(starts) - 2)
+        wanted = starts[request] + positions // block_size
+        entry = wanted.clamp(0, len(pages) - 1)
+        page = pages[entry]
+        found = (request == requests) & (positions >= 0) & (entry == wanted)
+        found &= (entry < starts[request + 1]) & (page >= 0) & (page < cache.num_blocks)
+        return torch.where(found, page * block_size + positions % block_size, -1)
+
+
 Names = tuple[str, str]
 _NAMES = ("key_cache", "value_cache")
 

@@ -15,8 +15,7 @@ from kvgrove.cache.kernels.rows import (
     tile_rows,
     token_pointers,
 )
-from kvgrove.cache.layouts import Cache, row_strides
-from kvgrove.cache.transfer import PageTable
+from kvgrove.cache.layouts import Cache, PageTable, row_strides
 from kvgrove.runtime.kernels import narrow
 from kvgrove.runtime.launch import Launcher
 from kvgrove.runtime.repeat import Launch

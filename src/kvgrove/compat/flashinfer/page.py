@@ -6,8 +6,8 @@ from torch import Tensor
 from kvgrove.cache import layouts
 from kvgrove.cache.fp8 import BITS
 from kvgrove.cache.indices import INDEX_DTYPES, as_indices, checkable, upload
-from kvgrove.cache.layouts import Cache
-from kvgrove.cache.transfer import PageTable, check_rows, write
+from kvgrove.cache.layouts import Cache, PageTable
+from kvgrove.cache.transfer import check_rows, write
 from kvgrove.compat.flashinfer._layout import PagedKVCache, as_pair, split_cache
 from kvgrove.compat.flashinfer._ragged import get_batch_indices_positions, get_seq_lens
 from kvgrove.runtime.autograd import refuse_backward
