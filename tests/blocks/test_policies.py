@@ -4,7 +4,7 @@ import pytest
 import kvgrove as kg
 from kvgrove.blocks.eviction import EvictionQueue
 from kvgrove.blocks.leases import fit_leases
-from kvgrove.blocks.survey import LifeTable, Survey
+from kvgrove.blocks.reuse_stats import LifeTable, ReuseStats
 from tests.blocks.steps import compute, serve, start
 
 
@@ -75,12 +75,12 @@ def test_a_loop_that_lru_never_hits_is_learned_from_evicted_history():
     assert learned.stats.hit_rate > 0.1
 
 
-def test_a_survey_counts_running_and_interrupted_waits():
-    survey = Survey(num_kinds=2, history_size=1024)
-    survey.begin_waits(np.array([0, 1, 2]), np.array([0, 0, 1]), now=0, room=50)
-    survey.end_waits(np.array([0]), now=10, reused=True)
-    survey.end_waits(np.array([1]), now=30, reused=False)
-    table = survey.summarize(now=100)
+def test_reuse_stats_count_running_and_interrupted_waits():
+    stats = ReuseStats(num_kinds=2, history_size=1024)
+    stats.begin_waits(np.array([0, 1, 2]), np.array([0, 0, 1]), now=0, room=50)
+    stats.end_waits(np.array([0]), now=10, reused=True)
+    stats.end_waits(np.array([1]), now=30, reused=False)
+    table = stats.summarize(now=100)
 
     fade = np.exp(-100 / 1024)
     assert table.reuses.sum(1) == pytest.approx([fade / 2, 0])

@@ -7,7 +7,7 @@ from kvgrove.compat.flashinfer import page
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    """Treats host indices as a GPU's, which reach the kernel or its twin unread."""
+    """Treats host indices as a GPU's, which reach the kernel or its reference unread."""
     for module in (blocks, indices, page):
         monkeypatch.setattr(module, "checkable", lambda tensor: False)
 

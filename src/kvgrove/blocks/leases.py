@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvgrove.blocks.arrays import Floats, Ids
-from kvgrove.blocks.survey import BINS_PER_DOUBLING, LifeTable
+from kvgrove.blocks.reuse_stats import BINS_PER_DOUBLING, LifeTable
 
 # How many reuses it takes to move a kind away from the average: at all ages, and at one age.
 _PRIOR_OVERALL, _PRIOR_AT_AGE = 2.0, 8.0

@@ -8,7 +8,7 @@ import numpy as np
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.keys import KEY_BYTES
 from kvgrove.blocks.leases import Leases, fit_leases
-from kvgrove.blocks.survey import Survey
+from kvgrove.blocks.reuse_stats import ReuseStats
 
 
 class Policy(Protocol):
@@ -61,7 +61,7 @@ class Learned:
         # A key has one slot, and overwrites whatever was there. A mix-up costs only accuracy.
         self._fingerprints = np.zeros(size, np.uint32)
         self._reuses = np.zeros(size, np.uint8)
-        self._survey = Survey(_NUM_KINDS, size)
+        self._reuse_stats = ReuseStats(_NUM_KINDS, size)
         self._leases = Leases.none(_NUM_KINDS)
         self._now = self._fitted_at = 0
 
@@ -69,7 +69,7 @@ class Learned:
         slots, fingerprints = self._locate(keys)
         known = slots[self._fingerprints[slots] == fingerprints]
         self._reuses[known] += self._reuses[known] < 2**_REUSE_LEVELS
-        self._survey.end_waits(known, self._now, reused=True)
+        self._reuse_stats.end_waits(known, self._now, reused=True)
 
     def deadlines(self, keys: list[bytes], num_prompt_blocks: int, num_held: int, room: int) -> Ids:
         slots, fingerprints = self._locate(keys)
@@ -79,11 +79,11 @@ class Learned:
         kinds = _kinds(reuses, num_prompt_blocks)
         self._fingerprints[slots], self._reuses[slots] = fingerprints, reuses
 
-        self._survey.end_waits(slots, self._now, reused=False)
+        self._reuse_stats.end_waits(slots, self._now, reused=False)
         self._now += len(keys) - num_held
-        self._survey.begin_waits(slots[num_held:], kinds[num_held:], self._now, room)
+        self._reuse_stats.begin_waits(slots[num_held:], kinds[num_held:], self._now, room)
         if self._now - self._fitted_at >= len(self._fingerprints) // _FITS_PER_HISTORY:
-            self._leases = fit_leases(self._survey.summarize(self._now))
+            self._leases = fit_leases(self._reuse_stats.summarize(self._now))
             self._fitted_at = self._now
         shorter, longer, share = self._leases
         lottery = fingerprints[-1] / 2**32  # uniform, and the same in every run

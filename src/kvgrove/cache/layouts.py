@@ -11,7 +11,7 @@ BYTE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8)
 CACHE_DTYPES = (*FLOAT_DTYPES, *BYTE_DTYPES)
 
 
-class Layout(NamedTuple):
+class CacheLayout(NamedTuple):
     """Where K or V lies in its tensor. Channel d of head h, in slot s of block b, is element
 
     start + b * block_stride + s * slot_stride + h * head_stride
@@ -45,8 +45,8 @@ class Cache(NamedTuple):
 
     k: Tensor
     v: Tensor
-    k_layout: Layout
-    v_layout: Layout
+    k_layout: CacheLayout
+    v_layout: CacheLayout
     num_blocks: int
     device: torch.device
 
@@ -88,8 +88,8 @@ def nhd_cache(k: Tensor, v: Tensor, names: Names = _NAMES) -> Cache:
     blocks, block_size, heads, dim = k.shape
     device = k.device
     check_tensor(names[1], v, (blocks, block_size, heads, "dim"), (k.dtype,), device)
-    k_layout = Layout(block_size, heads, dim, *_strides(names[0], k))
-    v_layout = Layout(block_size, heads, v.shape[3], *_strides(names[1], v))
+    k_layout = CacheLayout(block_size, heads, dim, *_strides(names[0], k))
+    v_layout = CacheLayout(block_size, heads, v.shape[3], *_strides(names[1], v))
     return Cache(k, v, k_layout, v_layout, blocks, device)
 
 
@@ -100,9 +100,11 @@ def packed_cache(k: Tensor, v: Tensor) -> Cache:
     device = k.device
     check_tensor("value_cache", v, (blocks, heads, "dim", block_size), (k.dtype,), device)
     block, head, group, slot, channel = _strides("key_cache", k)
-    k_layout = Layout(block_size, heads, groups * pack, block, slot, head, channel, pack, group)
+    k_layout = CacheLayout(
+        block_size, heads, groups * pack, block, slot, head, channel, pack, group
+    )
     block, head, channel, slot = _strides("value_cache", v)
-    v_layout = Layout(block_size, heads, v.shape[2], block, slot, head, channel)
+    v_layout = CacheLayout(block_size, heads, v.shape[2], block, slot, head, channel)
     return Cache(k, v, k_layout, v_layout, blocks, device)
 
 
@@ -118,9 +120,9 @@ def split_mla_cache(latent: Tensor, rotary: Tensor, names: Names = _NAMES) -> Ca
     device = latent.device
     check_tensor(names[1], rotary, (blocks, block_size, "rotary_dim"), (latent.dtype,), device)
     block, slot, channel = _strides(names[0], latent)
-    k_layout = Layout(block_size, 1, width, block, slot, 0, channel)
+    k_layout = CacheLayout(block_size, 1, width, block, slot, 0, channel)
     block, slot, channel = _strides(names[1], rotary)
-    v_layout = Layout(block_size, 1, rotary.shape[2], block, slot, 0, channel)
+    v_layout = CacheLayout(block_size, 1, rotary.shape[2], block, slot, 0, channel)
     return Cache(latent, rotary, k_layout, v_layout, blocks, device)
 
 
@@ -129,8 +131,8 @@ def joined_mla_cache(name: str, cache: Tensor, latent_dim: int, rotary_dim: int)
     check_tensor(name, cache, ("blocks", "block_size", latent_dim + rotary_dim), CACHE_DTYPES)
     blocks, block_size, _ = cache.shape
     block, slot, channel = _strides(name, cache)
-    k_layout = Layout(block_size, 1, latent_dim, block, slot, 0, channel)
-    v_layout = Layout(
+    k_layout = CacheLayout(block_size, 1, latent_dim, block, slot, 0, channel)
+    v_layout = CacheLayout(
         block_size, 1, rotary_dim, block, slot, 0, channel, 0, 0, latent_dim * channel
     )
     return Cache(cache, cache, k_layout, v_layout, blocks, cache.device)

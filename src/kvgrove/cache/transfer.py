@@ -1,10 +1,10 @@
-"""The one write and the one gather: their shared checks, their dispatch and their twins."""
+"""The one write and the one gather: their shared checks, their dispatch and their references."""
 
 import torch
 from torch import Tensor
 
 from kvgrove.cache.fp8 import Encoding, as_bytes, decode, encode
-from kvgrove.cache.layouts import CACHE_DTYPES, Cache, Layout, Names, PageTable
+from kvgrove.cache.layouts import CACHE_DTYPES, Cache, CacheLayout, Names, PageTable
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import check_tensor
 from kvgrove.runtime.repeat import Launch
@@ -19,7 +19,7 @@ def check_tokens(names: Names, key: Tensor, value: Tensor, cache: Cache, count: 
 def check_rows(
     name: str,
     rows: Tensor,
-    layout: Layout,
+    layout: CacheLayout,
     dtypes: tuple[torch.dtype, ...],
     device: torch.device,
     count: int,

@@ -1,4 +1,4 @@
-"""What a rotation is, and its PyTorch twin."""
+"""What a rotation is, and its PyTorch reference."""
 
 from typing import NamedTuple
 

@@ -1,7 +1,7 @@
 """Pieces that the token kernels share. A row is one head of one token.
 
 A program works on a tile [rows, channels]. What belongs to a row is a column [rows, 1], and the
-channel numbers are [1, channels]. LAYOUT is a `layouts.Layout`.
+channel numbers are [1, channels]. LAYOUT is a `layouts.CacheLayout`.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""The strided write and the strided gather. K and V are each a `layouts.Layout`."""
+"""The strided write and the strided gather. K and V are each a `layouts.CacheLayout`."""
 
 import triton
 import triton.language as tl

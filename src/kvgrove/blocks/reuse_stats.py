@@ -23,7 +23,7 @@ class LifeTable:
     room: float  # for idle blocks, on average
 
 
-class Survey:
+class ReuseStats:
     """Watches the slots of a history. Old evidence fades over the length of that history.
 
     Waits that are still running, or were cut short when their slot was taken, count for the time
