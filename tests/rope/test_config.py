@@ -110,6 +110,30 @@ def test_deepseek_gives_the_scores_that_transformers_gives(interleave):
     torch.testing.assert_close(q @ k.T, (their_q @ their_k.mT)[0, 0], rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "prefix", "suffix", "layer_type"),
+    [
+        ("ergo", "Ergo", "", ["sliding_attention"]),
+        ("hy_v4", "HYV4", "_interleave", []),
+        ("hy_v4_vl_text", "HYV4VL", "_interleave", []),
+        ("minicpm3", "MiniCPM3", "", []),
+    ],
+)
+def test_the_pairing_gives_the_scores_that_transformers_gives(
+    model_type, prefix, suffix, layer_type
+):
+    config = transformers.AutoConfig.for_model(model_type)
+    theirs = their_module(model_type, prefix, config)
+    apply = getattr(sys.modules[type(theirs).__module__], "apply_rotary_pos_emb" + suffix)
+    rope = kg.rope_from_config(config, layer_type=next(iter(layer_type), None))
+    q, k = random(2, 5, rope.head_size, dtype=torch.float32)
+    positions = torch.arange(15).view(3, 5) if "vl" in model_type else torch.arange(5) * 9
+    waves = theirs(q, positions[..., None, :], *layer_type)
+    their_q, their_k = apply(q[None, None], k[None, None], *waves)
+    q, k = rope(positions, q, k)
+    torch.testing.assert_close(q @ k.T, (their_q @ their_k.mT)[0, 0], rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("model_type", ["deepseek_v2", "deepseek_v3", "llama4_text", "gpt_oss"])
 def test_a_head_size_that_a_checkpoint_leaves_to_its_family(model_type):
     raw = {"model_type": model_type, **SIZES, "rope_theta": 1e4}

@@ -7,11 +7,11 @@ from typing import Any
 NEIGHBOUR_PAIRS = frozenset(
     {"blt", "blt_local_decoder", "blt_local_encoder", "blt_patcher", "codegen", "cohere", "cohere2"}
     | {"cohere2_moe", "ernie4_5", "ernie4_5_moe", "glm", "glm4", "glm4v", "glm_ocr", "gptj"}
-    | {"helium", "llama4", "moonshine", "moonshine_streaming", "openai_privacy_filter"}
+    | {"ergo", "helium", "llama4", "moonshine", "moonshine_streaming", "openai_privacy_filter"}
 )
 
 # Latent attention pairs neighbouring channels too, except in these.
-LATENT_NEOX = frozenset({"hy_v4", "minicpm3"})
+LATENT_NEOX = frozenset({"minicpm3"})
 
 # These rotate in ways of their own: backwards, from the far end, or with reordered frequencies.
 UNSUPPORTED = frozenset(
@@ -61,6 +61,7 @@ DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "gemma3n": _GEMMA3 | _sizes(2048, 8, 2, 32_768),
     "glm4v_moe": _GLM_VL | _HALF,
     "gpt_oss": {"head_dim": 64},
+    "hy_v4_vl": {"mrope_section": [12, 10, 10], "mrope_interleaved": True},
     "llama": _USUAL | _sizes(4096, 32, None, 2048),
     "llama4": {"rope_theta": 5e5, "head_dim": 128},
     "mistral": _USUAL | _sizes(4096, 32, 8, 131_072),
