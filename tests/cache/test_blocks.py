@@ -137,3 +137,13 @@ def test_bad_swaps_write_nothing(source, rest, error, message):
     with pytest.raises(error, match=message):
         cache_ops.swap_blocks(source, target, *rest)
     assert not target.any()
+
+
+@pytest.mark.gpu
+def test_a_pinned_source_may_be_freed_before_its_swap_runs():
+    cache, pairs = torch.zeros(4, 1024, device="cuda"), torch.tensor([[1, 2]], device="cuda")
+    for value in (1.0, 2.0):  # the first round compiles, and fills PyTorch's pool of pinned memory
+        torch.cuda._sleep(10**8)
+        cache_ops.swap_blocks(torch.full((4, 1024), value).pin_memory(), cache, pairs)
+        torch.full((4, 1024), -1.0).pin_memory()
+        assert (cache[2] == value).all()

@@ -99,7 +99,7 @@ def swap_blocks(
 
     Call it as (src, dst, block_mapping), or as (src, dst, block_size_in_bytes, block_mapping) to
     treat two contiguous tensors as runs of blocks of that size. Either may be on the host. The
-    copy is queued on the current stream: until that has run, keep a pinned tensor alive and unread.
+    copy is queued on the current stream: until that has run, leave a pinned tensor untouched.
     """
     if block_mapping is None:
         block_mapping, block_size_in_bytes = cast(BlockMapping, block_size_in_bytes), None
@@ -114,6 +114,15 @@ def swap_blocks(
 def _swap(src: Tensor, dst: Tensor, block_size_in_bytes: object, mapping: BlockMapping) -> None:
     places = tuple([(t.data_ptr(), _is_pinned(t)) for t in (src, dst) if isinstance(t, Tensor)])
     _copy_between(mapping, places, src, dst, block_size_in_bytes)
+    near, far = (dst, src) if src.is_cpu else (src, dst)
+    if near.is_cuda and any(pinned for _, pinned in places):
+        _keep_alive(far, near.device)
+
+
+def _keep_alive(pinned: Tensor, device: torch.device) -> None:
+    """PyTorch reuses freed pinned memory at once, unless a copy of its own from it is queued."""
+    if pinned.numel() and not capturing(device):
+        pinned.detach().as_strided((1,), (1,)).to(device, non_blocking=True)
 
 
 _swap_op = custom_op(
