@@ -27,6 +27,7 @@ class Engine:
         self.waiting = []  # batches that are yet to be launched, and what their rows were
         self.seen = [[]]
         self.events = Counter()
+        self.state = self.snapshot()
 
     def words(self, most):
         return self.rng.choices((0, 1), k=self.rng.randint(1, most))
@@ -139,10 +140,8 @@ class Engine:
             self.events[kind] += 1
 
     def check_reads(self, blocks, length, tokens, keys):
-        for position in range(length):
-            assert self.device[blocks[position // SIZE]][position % SIZE] == kv(
-                position, tokens, keys
-            )
+        found = [slot for block in blocks for slot in self.device[block]][:length]
+        assert found == [kv(position, tokens, keys) for position in range(length)]
 
     def owners(self):
         tables = [row.block_ids for row in self.live] + [pin[0] for pin in self.pins.values()]
@@ -156,20 +155,23 @@ class Engine:
         rare = [self.append, self.append_each, self.fork, self.truncate, self.pin]
         rare += [self.prepare, self.launch_late] * 2 if late else []
         action = self.rng.choice(4 * common + rare)
-        before = self.snapshot()
+        before = self.state
         try:
             action(self.rng.choice(list(self.live))) if self.live else self.admit(None)
         except kg.OutOfBlocksError:
             self.events["out of blocks"] += 1
             assert self.snapshot() == before
-        unowned = self.cache.num_blocks - len(self.owners())
-        assert self.cache.num_free_blocks in (range(unowned + 1) if self.waiting else [unowned])
+        free, _, owners = self.state = self.snapshot()
+        unowned = self.cache.num_blocks - len(owners)
+        assert free in (range(unowned + 1) if self.waiting else [unowned])
         for sequence, (tokens, _) in self.live.items():
             assert (sequence.tokens, len(sequence.block_ids)) == (tokens, -(-len(tokens) // SIZE))
 
 
 def keys_before(length, keys):
-    return keys | {"images": [image for image in keys.get("images", ()) if image[1] < length]}
+    if "images" not in keys or keys["images"][0][1] < length:  # a prompt has one at most
+        return keys
+    return {name: value for name, value in keys.items() if name != "images"}
 
 
 def kv(position, tokens, keys):

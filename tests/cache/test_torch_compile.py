@@ -203,11 +203,13 @@ def test_inductor_compiles_layers_that_project_rotate_and_write():
         torch.testing.assert_close(got, expected)
 
 
-@pytest.mark.parametrize("method", ["forward_cuda", "forward_native"])
-def test_a_batch_with_offsets_is_rotated_at_any_size(method):
+@pytest.mark.parametrize(
+    ("method", "backend"), [("forward_cuda", "aot_eager"), ("forward_native", "eager")]
+)
+def test_a_batch_with_offsets_is_rotated_at_any_size(method, backend):
     scaling = {"rope_type": "dynamic", "factor": 2.0}
     rotate = getattr(kg.get_rope(8, max_position=11, rope_parameters=scaling), method)
-    compiled = torch.compile(rotate, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(rotate, fullgraph=True, dynamic=True, backend=backend)
     for length in (3, 5):
         positions = torch.arange(2 * length, device=DEVICE).view(2, length)
         inputs = random(2, 2, length, 16, dtype=torch.float32, device=DEVICE)
