@@ -48,6 +48,9 @@ FAMILIES = {
     "mistral": {"sliding_window": 8},
     "gemma2": _MIXED | {"head_dim": 16, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
     "gemma3_text": _MIXED | {"head_dim": 16, "query_pre_attn_scalar": 9},
+    "gemma3n_text": _MIXED
+    | {"head_dim": 16, "vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8}
+    | {"num_kv_shared_layers": 0, "laurel_rank": 4, "activation_sparsity_pattern": [0.0, 0.0]},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": _YARN | _SHORT},
@@ -77,9 +80,13 @@ def tiny(family, **changes):
     else:
         settings = _USUAL | settings
     config = transformers.AutoConfig.for_model(family, **settings | changes)
-    model = loader.from_config(config, attn_implementation="eager").eval()
+    return stir(loader.from_config(config, attn_implementation="eager").eval())
+
+
+def stir(model):
+    """Norms, biases, gates and adapters start as ones and zeros, which would hide mistakes."""
     for weight in model.parameters():
-        if weight.ndim == 1:  # norms and biases start as ones and zeros, which would hide mistakes
+        if weight.ndim == 1 or not weight.any():
             weight.data += 0.2 * torch.randn_like(weight)
     return model
 

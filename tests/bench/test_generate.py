@@ -1,5 +1,4 @@
 import json
-import sys
 from unittest.mock import Mock
 
 import pytest
@@ -42,10 +41,9 @@ def test_the_benchmark_times_no_wrong_engine(kvgrove_command, monkeypatch):
     assert "kvgrove is wrong, so it was not timed" in outcome.err
 
 
-def test_the_benchmark_names_what_generate_batch_lacks(llama, monkeypatch):
+def test_the_benchmark_says_when_generate_batch_has_no_memory(llama, monkeypatch):
     monkeypatch.setattr(type(llama), "generate_batch", Mock(side_effect=MemoryError))
-    monkeypatch.setitem(sys.modules, "psutil", None)
-    with pytest.raises(ValueError, match="pip install psutil"):
+    with pytest.raises(ValueError, match="generate_batch could not start"):
         time_generate_batch(llama, Workload(1, 4, 1, 2), seed=0)
 
 

@@ -8,6 +8,10 @@ from tests.tiny import FAMILIES, VOCAB, logprob_errors, random_tokens, sampled, 
 PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 COMMON = random_tokens(37)
 PROMPTS = [COMMON + random_tokens(5, 1), COMMON + random_tokens(11, 2), [7]]
+LLAMA4 = {
+    **{"num_local_experts": 2, "intermediate_size_mlp": 8, "attention_chunk_size": None},
+    **{"no_rope_layers": [1, 0], "layer_types": ["full_attention"] * 2},
+}
 
 
 def errors_of(model, prompts=PROMPTS, **params):
@@ -26,7 +30,7 @@ def test_logits_match_transformers(family, place):
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "gemma3n_text"])
 def test_logits_are_close_in_bfloat16(family, place):
     assert errors_of(tiny(family).to(place, torch.bfloat16)).median() < 0.1
 
@@ -57,6 +61,8 @@ def test_deepseek_caches_only_latents(family):
     ("family", "changes", "reason"),
     [
         ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 8}, "chunked_attention"),
+        ("llama4_text", LLAMA4 | {"floor_scale": 32}, "positions from the tokens' order"),
+        ("llama4_text", LLAMA4, "positions from the tokens' order"),
         ("phimoe", {"sliding_window": 100, "num_local_experts": 2}, "window of 100"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "type conv"),
         ("bloom", {}, "does not let its attention be replaced"),
@@ -66,14 +72,6 @@ def test_deepseek_caches_only_latents(family):
 def test_a_model_that_would_be_wrong_is_refused(family, changes, reason):
     with pytest.raises(ValueError, match=f"cannot run .*{reason}"):
         kg.LLM(tiny(family, **changes))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_layer_that_mixes_tokens_outside_attention_is_found_by_running_it(dtype):
-    model = tiny("llama").to(dtype)
-    model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out.cumsum(1))
-    with pytest.raises(ValueError, match="logits are off by"):
-        kg.LLM(model)
 
 
 def test_longrope_stops_where_its_frequencies_change():
@@ -92,17 +90,3 @@ def test_a_model_in_training_is_left_as_it_was():
     assert model.config._attn_implementation == "eager"
     model(tokens, labels=tokens).loss.backward()
     assert logprob_errors(model.eval(), [result]).max() < 2e-4
-
-
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("in_place", [True, False])
-def test_new_weights_count_once_the_cache_is_reset(in_place, place):
-    model = tiny("llama").to(place)
-    llm = kg.LLM(model, num_blocks=16)
-    llm.generate(COMMON, sampled())
-    state = {
-        name: value + 0.05 * torch.randn_like(value) for name, value in model.state_dict().items()
-    }
-    model.load_state_dict(state, assign=not in_place)
-    llm.reset_prefix_cache()
-    assert logprob_errors(model, llm.generate(COMMON, sampled(logprobs=5))).max() < 2e-4

@@ -42,7 +42,21 @@ def autocast_as_accelerate_does(model):
 )
 def test_a_model_that_a_trainer_has_prepared_runs(llama, prepare):
     prepare(model := tiny("llama"))
-    assert logprob_errors(llama, run(kg.LLM(model))).max() < 1e-4
+    llm = kg.LLM(model, block_size=2)
+    assert logprob_errors(llama, run(llm)).max() < 1e-4
+    assert run(llm)[0].num_cached_tokens == 2
+
+
+def test_a_forward_that_hides_the_old_one_is_refused_by_name():
+    model = tiny("llama")
+    hidden = {"forwards": [model.forward]}
+
+    def trainers_forward(**kwargs):
+        return hidden["forwards"][0](**kwargs)
+
+    model.forward = trainers_forward
+    with pytest.raises(ValueError, match="wrapped by trainers_forward on the model"):
+        kg.LLM(model)
 
 
 def test_a_wrapper_is_refused_with_the_way_in(llama):
@@ -59,20 +73,6 @@ def test_the_engine_outlives_inference_mode(llama, monkeypatch):
         llm._engine.runner.graphs = DecodeGraphs(2)
         run(llm)
     assert logprob_errors(llama, run(llm)).max() < 1e-4
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.set_submodule("model.layers.0.mlp.up_proj", torch.nn.Linear(64, 96)),
-        lambda model: model.resize_token_embeddings(400, mean_resizing=False),
-    ],
-)
-def test_a_model_that_was_rebuilt_is_refused(change):
-    llm = kg.LLM(model := tiny("llama"))
-    change(model)
-    with pytest.raises(ValueError, match="make a new LLM"):
-        run(llm)
 
 
 @pytest.fixture

@@ -23,7 +23,6 @@ from kvgrove.engine.planning import Planning
 from kvgrove.engine.prompts import Prompt
 from kvgrove.engine.requests import Request
 from kvgrove.engine.scheduler import Work
-from kvgrove.runtime.extras import require
 
 HEAD_DIM = 128
 
@@ -127,8 +126,8 @@ class Contender:
             model,
             None,
             EngineConfig(max_num_seqs=workload.rows),
-            lambda *shape, max_len: make_planning(*shape, min(max_len, length)),
-            lambda max_rows: graphs,
+            make_planning=lambda *shape, max_len: make_planning(*shape, min(max_len, length)),
+            make_graphs=lambda max_rows: graphs,
         )
         self._warm_up(name, workload)
 
@@ -253,8 +252,6 @@ def time_generate_batch(model: Any, workload: Workload, seed: int) -> Timing:
         try:
             results = model.generate_batch(prompts, sampling, batching)
         except MemoryError as error:
-            if model.device.type == "cpu":  # older releases find no free memory without it
-                require("psutil", "generate_batch on the CPU")
             raise ValueError(f"generate_batch could not start: {error}") from None
         # Some releases draw every sample, and return only the first of each prompt.
         lengths = [len(result.generated_tokens) for result in results.values()]

@@ -1,7 +1,6 @@
 """What an attention benchmark runs on a batch: the model's shape, its features, and random data."""
 
 import math
-import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ from kvgrove.attn.plan.spec import HeadShape
 from kvgrove.bench.batches import Batch
 from kvgrove.bench.reference import exact_attention, exact_decode
 from kvgrove.bench.timing import cold_copies
+from kvgrove.runtime.memory import free_bytes
 
 FP8 = torch.float8_e4m3fn
 Caches = tuple[Tensor, Tensor]  # K and V, or MLA's latent and rotary parts
@@ -86,10 +86,10 @@ class Workload:
         shape = (*blocks, head_dim) if self.heads.latent else (2, *blocks, kv_heads, head_dim)
         q_shape = (int(self.query_lens(batch).sum(dtype=np.int64)), q_heads, head_dim)
         needed = (math.prod(shape) + math.prod(q_shape)) * self.dtype.itemsize
-        if needed > (memory := _memory_bytes(self.device)) // 2:
+        if needed > (memory := free_bytes(self.device)) // 2:
             raise ValueError(
                 f"{batch.name} needs a cache of {needed / 2**30:,.1f} GiB, which is more than "
-                f"half of the {memory / 2**30:,.1f} GiB on {self.device}; take a smaller batch"
+                f"half of the {memory / 2**30:,.1f} GiB free on {self.device}; take a smaller batch"
             )
         generator = torch.Generator(self.device).manual_seed(seed)
         draw: Any = partial(torch.randn, dtype=self.dtype, device=self.device, generator=generator)
@@ -112,11 +112,3 @@ def work(pairs: int, distinct: int, heads: HeadShape, stored: torch.dtype) -> tu
         distinct * heads.token_bytes * stored.itemsize // 2,
         2 * pairs * heads.q_heads * (heads.head_dim + v_dim),
     )
-
-
-def _memory_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    if not hasattr(os, "sysconf"):
-        return 2**63
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

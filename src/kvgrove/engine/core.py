@@ -12,14 +12,19 @@ from kvgrove.blocks.prefix_cache import PrefixCache
 from kvgrove.engine import memory
 from kvgrove.engine.graphs import DecodeGraphs
 from kvgrove.engine.loop import first_samples, run_steps
-from kvgrove.engine.model import PagedModel
+from kvgrove.engine.model import PagedModel, context_length
 from kvgrove.engine.outputs import RequestOutput, Stats
 from kvgrove.engine.planning import Planning
 from kvgrove.engine.requests import Request
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduler import Scheduler, Work
-from kvgrove.engine.selfcheck import check_against_transformers
+from kvgrove.engine.selfcheck import check_logits
+from kvgrove.models.adapters import check_adapters
 from kvgrove.models.images import Vision
+from kvgrove.models.layers import refusing
+from kvgrove.models.loading import check_weights, unwrap
+from kvgrove.models.snapshot import Snapshot
+from kvgrove.runtime.backend import CPU
 from kvgrove.runtime.scalars import check_float, check_int
 
 
@@ -50,39 +55,29 @@ class EngineConfig:
 
 
 class Engine:
-    """Runs one call at a time. Benchmarks put other attention or graphs in through `make_*`."""
+    """Runs one call at a time. Benchmarks put other attention or graphs in through `make_*`.
 
-    @torch.inference_mode(False)  # the cache outlives the caller's mode
+    If the model `is_shared`, the caller may change it between calls, and `refresh` follows.
+    """
+
     def __init__(
         self,
         source: Any,
         tokenizer: Any,
         config: EngineConfig,
+        is_shared: bool = False,
         make_planning: Callable[..., Planning] = Planning,
         make_graphs: Callable[[int], DecodeGraphs] = DecodeGraphs,
     ) -> None:
         self.tokenizer, self.config, self.stats = tokenizer, config, Stats()
-        block_size, num_blocks, rows = config.block_size, config.num_blocks, config.max_num_seqs
-        with torch.no_grad(), torch.autocast(source.device.type, enabled=False):
-            self.model = paged = PagedModel(source, config.max_model_len)
-            check_against_transformers(paged, block_size)
-        size = memory.block_bytes(paged.layers, paged.dtype, block_size)
-        memory.check_room("num_blocks", num_blocks or 0, size, paged.device)
-        memory.check_room("num_host_blocks", config.num_host_blocks, size, torch.device("cpu"))
-        num_blocks = num_blocks or self._blocks_that_fit()
-        self.blocks = PrefixCache(num_blocks, block_size, num_host_blocks=config.num_host_blocks)
-        layers, place = paged.layers, paged.device
-        cache = memory.KVCache(
-            layers, paged.dtype, place, block_size, num_blocks, config.num_host_blocks
-        )
-        planning = make_planning(
-            layers, place, block_size, rows, max_len=min(paged.max_len, self.capacity)
-        )
-        graphs = None if config.enforce_eager or place.type == "cpu" else make_graphs(rows)
-        self.runner = Runner(paged, cache, planning, graphs, self.stats)
-        self._make_graphs, self._addresses = make_graphs, paged.addresses()
+        self._source, self._is_shared = source, is_shared
+        self._make_planning, self._make_graphs = make_planning, make_graphs
+        self._cache: memory.KVCache | None = None
+        self._cache_key: object = None
+        self._snapshot: Snapshot | None = None  # of the model that the cache and graphs stem from
         self._lock = Lock()
         self._interrupted = False
+        self._build()
 
     @property
     def capacity(self) -> int:
@@ -96,12 +91,15 @@ class Engine:
     def refresh(self) -> None:
         """Catch up with the caller's model. Comes before a call's requests are read."""
         with self._alone():
-            model = self.model
-            model.check_source()
-            addresses = model.addresses()
-            if self.runner.graphs is not None and addresses != self._addresses:
-                self.runner.graphs = self._make_graphs(self.config.max_num_seqs)
-                self._addresses = addresses
+            if not self._is_shared:
+                return
+            before = self._snapshot
+            now = before and Snapshot(self._source, before.skipped)
+            if not before or not now or now.structure != before.structure:
+                self._build()
+            elif now.weights != before.weights:  # graphs read the new values where the old were
+                self._forget()
+                self._snapshot = now
 
     def reset_prefix_cache(self) -> None:
         with self._alone():
@@ -110,7 +108,7 @@ class Engine:
     def run(self, requests: list[Request]) -> Generator[RequestOutput | Work, None, None]:
         """An exception can strike in the middle of the bookkeeping, so that is then begun anew."""
         config, stats, device = self.config, self.stats, self.model.device
-        with self._alone(), torch.cuda.device(device if device.type == "cuda" else -1):
+        with self._alone(), _on(device):
             if self._interrupted:
                 self._forget()
             samples = first_samples(requests, self.tokenizer)
@@ -136,10 +134,72 @@ class Engine:
             raise RuntimeError("this LLM is in the middle of a call, and takes one at a time")
         return self._lock
 
+    @torch.inference_mode(False)  # the cache outlives the caller's mode
+    @torch.no_grad()
+    def _build(self) -> None:
+        """Rewire the model as it is now. Of what was there, only the cache's memory is kept."""
+        config, source, self._snapshot = self.config, self._source, None
+        vars(self).pop("runner", None)  # its graphs' memory may be needed
+        check_weights(source)
+        device = unwrap(source).device
+        with _on(device), torch.autocast(device.type, enabled=False):
+            before = Snapshot(source) if self._is_shared else None
+            self.model = model = self._checked_model()
+            snapshot = before and self._settled(before)
+            cache = self._cache_for(model)
+        self._forget()
+        rows, longest = config.max_num_seqs, min(model.max_len, self.capacity)
+        planning = self._make_planning(
+            model.layers, device, config.block_size, rows, max_len=longest
+        )
+        # A graph would replay a hook's kernels, but not what the hook does in Python.
+        is_eager = config.enforce_eager or device.type == "cpu" or (snapshot and snapshot.skipped)
+        graphs = None if is_eager else self._make_graphs(rows)
+        self.runner = Runner(model, cache, planning, graphs, self.stats)
+        self._snapshot = snapshot
+
+    def _checked_model(self) -> PagedModel:
+        """With fused kernels, unless a patch has made the model differ from what they compute."""
+        source = self._source
+        max_len = context_length(unwrap(source).config.get_text_config(), self.config.max_model_len)
+        with refusing(source):
+            check_adapters(source)
+            try:
+                return self._check(PagedModel(source, max_len, fused=True))
+            except (ValueError, TypeError, AttributeError):
+                return self._check(PagedModel(source, max_len, fused=False))
+
+    def _check(self, model: PagedModel, seed: int = 0) -> PagedModel:
+        check_logits(model, self.config.block_size, self.config.max_num_batched_tokens, seed)
+        return model
+
+    def _settled(self, before: Snapshot) -> Snapshot:
+        """A snapshot without what every run changes, such as a list that a hook appends to."""
+        after = Snapshot(self._source)
+        if after.structure == before.structure:
+            return after
+        with refusing(self._source):
+            self._check(self.model, seed=1)
+        return Snapshot(self._source, skipped=after.differences(Snapshot(self._source)))
+
+    def _cache_for(self, model: PagedModel) -> memory.KVCache:
+        config, block_size = self.config, self.config.block_size
+        key = (model.layers, model.dtype, model.device, model.max_len)
+        if self._cache is None or key != self._cache_key:
+            self._cache = None
+            size = memory.block_bytes(model.layers, model.dtype, block_size)
+            memory.check_room("num_blocks", config.num_blocks or 0, size, model.device)
+            memory.check_room("num_host_blocks", config.num_host_blocks, size, CPU)
+            self._num_blocks = config.num_blocks or self._blocks_that_fit()
+            sizes = (block_size, self._num_blocks, config.num_host_blocks)
+            self._cache_key = key
+            self._cache = memory.KVCache(model.layers, model.dtype, model.device, *sizes)
+        return self._cache
+
     def _forget(self) -> None:
-        old = self.blocks
+        config = self.config
         self.blocks = PrefixCache(
-            old.num_blocks, old.block_size, num_host_blocks=old.num_host_blocks
+            self._num_blocks, config.block_size, num_host_blocks=config.num_host_blocks
         )
         self._interrupted = False
 
@@ -156,6 +216,10 @@ class Engine:
                 f"step: raise gpu_memory_utilization, or lower max_num_batched_tokens"
             )
         return min(count, config.max_num_seqs * -(-model.max_len // config.block_size))
+
+
+def _on(device: torch.device) -> torch.cuda.device:
+    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 def _began_as_interrupt(error: BaseException) -> bool:

@@ -1,15 +1,14 @@
 """Decode steps as CUDA graphs, each captured when its size is first needed."""
 
-import gc
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvgrove.runtime.capture import can_capture
 from kvgrove.runtime.scalars import padded
 
 Forward = Callable[[Tensor], Tensor]  # a step's inputs -> its logits
@@ -50,19 +49,16 @@ class DecodeGraphs:
         return self._logits[:size]
 
     def _capture(self, call: Callable[[], None]) -> Callable[[], object]:
-        if _waits_for_gpu(call):
+        self._stream = self._stream or torch.cuda.Stream()
+        if not can_capture(call, self._stream):
             warnings.warn(
                 "this model waits for the GPU in mid-step, so it decodes without CUDA graphs",
                 stacklevel=1,
             )
             return call
         graph = torch.cuda.CUDAGraph()
-        self._stream = self._stream or torch.cuda.Stream()
-        # Other threads, such as a data loader's, may go on using CUDA meanwhile.
-        capture = torch.cuda.graph(
-            graph, self._pool, self._stream, capture_error_mode="thread_local"
-        )
-        with _no_garbage_collection(), capture:
+        # Other threads may go on using CUDA meanwhile, and the collector may free an old graph.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="relaxed"):
             call()
         self._pool = graph.pool()
         return graph.replay
@@ -70,31 +66,3 @@ class DecodeGraphs:
 
 def _forward_into(logits: Tensor, forward: Forward, inputs: Tensor) -> None:
     logits.copy_(forward(inputs))
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Destroying an old graph would spoil the capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-def _waits_for_gpu(call: Callable[[], None]) -> bool:
-    """Asked beforehand, since CUDA does not recover well from a capture that fails."""
-    before = torch.cuda.get_sync_debug_mode()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode("error")
-        call()
-    except RuntimeError as error:
-        if "synchronizing" not in str(error):
-            raise
-        return True
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-    return False

@@ -13,7 +13,7 @@ from kvgrove.engine.params import SamplingParams
 from kvgrove.engine.progress import progress_bar
 from kvgrove.engine.prompts import PromptReader
 from kvgrove.engine.requests import Request
-from kvgrove.models.loading import Device, DType, end_tokens, load_model, load_tokenizer
+from kvgrove.models.loading import Device, DType, end_tokens, load
 from kvgrove.runtime.scalars import check_int
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -24,8 +24,8 @@ class LLM:
     """A transformers model on a paged cache, whose prefixes are kept from call to call.
 
     Args:
-        model: a name on the Hugging Face Hub, a folder, or a loaded model. That one is left as it
-            is, and its weights are shared.
+        model: a name on the Hugging Face Hub, a folder, or a loaded model; or the same of a peft
+            adapter. A loaded model is left as it is, and each call follows its latest state.
         dtype: "auto" is the checkpoint's on a GPU, and float32 on the CPU.
         device: by default the GPU, if there is one.
         tokenizer: a name, a folder or a tokenizer. By default the model's, if it has one.
@@ -67,9 +67,8 @@ class LLM:
             enforce_eager,
         )
         self._seeds = Random(None if seed is None else check_int("seed", seed, 0))
-        source = load_model(model, dtype, device)
-        self._tokenizer = load_tokenizer(tokenizer, source, must_download=source is not model)
-        self._engine = Engine(source, self._tokenizer, config)
+        source, self._tokenizer, is_shared = load(model, dtype, device, tokenizer)
+        self._engine = Engine(source, self._tokenizer, config, is_shared)
 
     @property
     def stats(self) -> Stats:

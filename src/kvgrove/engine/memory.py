@@ -1,30 +1,18 @@
 """The KV tensors, and how many blocks there is room for."""
 
-import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from kvgrove.blocks.transfers import Transfer
 from kvgrove.cache_ops import copy_blocks, swap_blocks
+from kvgrove.models.layers import LayerSpec
+from kvgrove.runtime.memory import free_bytes
 from kvgrove.runtime.uploads import upload_array
 
 _HOST_SHARE = 0.25  # of free memory, for a model on the CPU
-_ASSUMED_HOST_BYTES = 2**33
 _GRAPH_AND_PLAN_BYTES = 2**29
-
-
-class Layer(NamedTuple):
-    """An attention layer. If it is latent, K is the latent and V the rotary part of the key."""
-
-    q_heads: int
-    kv_heads: int
-    k_dim: int
-    v_dim: int
-    window: int | None
-    latent: bool
 
 
 class KVCache:
@@ -32,7 +20,7 @@ class KVCache:
 
     def __init__(
         self,
-        layers: Sequence[Layer],
+        layers: Sequence[LayerSpec],
         dtype: torch.dtype,
         device: torch.device,
         block_size: int,
@@ -62,7 +50,7 @@ class KVCache:
                 swap_blocks(source, target, pairs)
 
 
-def block_bytes(layers: Sequence[Layer], dtype: torch.dtype, block_size: int) -> int:
+def block_bytes(layers: Sequence[LayerSpec], dtype: torch.dtype, block_size: int) -> int:
     channels = sum(layer.kv_heads * (layer.k_dim + layer.v_dim) for layer in layers)
     return block_size * channels * dtype.itemsize
 
@@ -76,19 +64,10 @@ def working_bytes(config: Any, dtype: torch.dtype, max_tokens: int, max_rows: in
 
 def spare_bytes(device: torch.device, gpu_share: float, working: int) -> int:
     """The memory that the cache may take."""
-    free = _free_bytes(device)
+    free = free_bytes(device)
     return int(gpu_share * free) - working if device.type == "cuda" else int(_HOST_SHARE * free)
 
 
 def check_room(name: str, blocks: int, bytes_each: int, device: torch.device) -> None:
-    if blocks and blocks > (most := _free_bytes(device) // bytes_each):
+    if blocks and blocks > (most := free_bytes(device) // bytes_each):
         raise ValueError(f"{name} is {blocks:,}, but {device} has free memory for only {most:,}")
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    report = Path("/proc/meminfo")
-    found = re.search(r"MemAvailable: *(\d+) kB", report.read_text()) if report.exists() else None
-    return 1024 * int(found[1]) if found else _ASSUMED_HOST_BYTES

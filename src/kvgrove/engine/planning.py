@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-import kvgrove as kg
+from kvgrove.attn.ops import attention, mla_attention
+from kvgrove.attn.plan.plan import Plan
+from kvgrove.attn.planner import Planner, plan
 from kvgrove.blocks.batch import Batch
-from kvgrove.engine.memory import Layer
+from kvgrove.engine.context import Attend
 from kvgrove.engine.outputs import Stats
-from kvgrove.engine.seam import Attend
+from kvgrove.models.layers import LayerSpec
 
-Attends = Mapping[Layer, Attend]
+Attends = Mapping[LayerSpec, Attend]
 
 
 class Planning:
@@ -21,7 +23,7 @@ class Planning:
 
     def __init__(
         self,
-        layers: Sequence[Layer],
+        layers: Sequence[LayerSpec],
         device: torch.device,
         block_size: int,
         max_rows: int,
@@ -29,7 +31,7 @@ class Planning:
         share: bool = True,
     ) -> None:
         self._counts = Counter(layers)
-        self._settings: dict[Layer, dict[str, Any]] = {
+        self._settings: dict[LayerSpec, dict[str, Any]] = {
             layer: {
                 "num_q_heads": layer.q_heads,
                 "num_kv_heads": layer.kv_heads,
@@ -42,13 +44,13 @@ class Planning:
             for layer in self._counts
         }
         self._limits: dict[str, Any] = {"max_rows": max_rows, "max_seq_len": max_len}
-        self._planners: dict[Layer, kg.Planner] = {}
+        self._planners: dict[LayerSpec, Planner] = {}
 
     def fresh(self, batch: Batch, stats: Stats | None = None) -> Attends:
         """Plans for any batch. What they read is added to `stats`."""
         rows = (batch.block_table, batch.seq_lens)
         plans = {
-            layer: kg.plan(*rows, query_lens=batch.query_lens, **settings)
+            layer: plan(*rows, query_lens=batch.query_lens, **settings)
             for layer, settings in self._settings.items()
         }
         return self._bind(plans, stats)
@@ -56,18 +58,17 @@ class Planning:
     def in_place(self, batch: Batch, padded_rows: int, stats: Stats) -> Attends:
         """Plans for a decode step, in the buffers that a graph of `padded_rows` rows reads."""
         self._planners = self._planners or {
-            layer: kg.Planner(**self._limits, **settings)
-            for layer, settings in self._settings.items()
+            layer: Planner(**self._limits, **settings) for layer, settings in self._settings.items()
         }
         rows = (batch.block_table, batch.seq_lens)
         return self._bind({layer: p.plan(*rows) for layer, p in self._planners.items()}, stats)
 
-    def _bind(self, plans: Mapping[Layer, kg.Plan], stats: Stats | None) -> Attends:
+    def _bind(self, plans: Mapping[LayerSpec, Plan], stats: Stats | None) -> Attends:
         if stats is not None:
-            for layer, plan in plans.items():
-                stats.attended_tokens += self._counts[layer] * plan.stats.attended
-                stats.loaded_tokens += self._counts[layer] * plan.stats.loaded
+            for layer, own in plans.items():
+                stats.attended_tokens += self._counts[layer] * own.stats.attended
+                stats.loaded_tokens += self._counts[layer] * own.stats.loaded
         return {
-            layer: partial(kg.mla_attention if layer.latent else kg.attention, plan=plan)
-            for layer, plan in plans.items()
+            layer: partial(mla_attention if layer.latent else attention, plan=own)
+            for layer, own in plans.items()
         }

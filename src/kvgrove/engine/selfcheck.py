@@ -1,60 +1,160 @@
-"""At load, the rewired model must give the logits that transformers gives."""
+"""The rewired model must give the logits of the model itself, up to that model's own rounding.
+
+To learn how much that is, the model is run again with its embeddings moved by one rounding. What
+follows then rounds differently too, as it does in other kernels.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.prefix_cache import PrefixCache
+from kvgrove.engine.context import Attend
 from kvgrove.engine.memory import KVCache
-from kvgrove.engine.model import PagedModel, pack_inputs
+from kvgrove.engine.model import POSITIONS, SLOTS, TOKENS, PagedModel, pack_inputs
 from kvgrove.engine.planning import Planning
-from kvgrove.engine.survey import refusal
 from kvgrove.models.clone import clone
+from kvgrove.models.loading import unwrap
 from kvgrove.runtime.uploads import upload_array
 
-_ROWS = 4
-_CHUNKS = (2, 1, 1)
-_LENGTH = sum(_CHUNKS)
-# Well above the rounding of a deep model. A layer that mixes up its rows is off by far more.
-_TOLERANCE = {torch.float32: 5e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+# The tokens that each of three rows has in each step. The middle row's positions are far ones, and
+# in the second step the rows come at the end of a long packed row.
+_STEPS = ((7, 4, 6), (5, 8, 6), *[(1, 1, 1)] * 4)
+_ROWS, _LENGTH, _FAR_ROW, _LATE_STEP = 3, 16, 1, 1
+_PHASES = ("at the start of a step", "late in a long step", "when decoding")
+_NOISE_FACTOR = 4
+_ATTEMPTS = 3  # rounding may send a token to another expert, but not in each of them
+_LEAST_ROUNDING = 2**-20  # the kernels' own, in float32
+_CPU_BUDGET = 2e10  # tokens x weights: how long a step the CPU is made to wait for
+_STOCK_ATTENTION = ("eager", "sdpa", "flash", "flex")
 
 
-def check_against_transformers(model: PagedModel, block_size: int) -> None:
-    """Run a few rows, packed and in chunks, and refuse the model if its logits change."""
-    tokens = np.random.default_rng(0).integers(model.vocab_size // 2, size=(_ROWS, _LENGTH))
-    try:
-        got = _paged_logits(model, tokens.tolist(), block_size).float()
-    except (TypeError, ValueError, AttributeError) as error:
-        raise refusal(model.source, error) from error
-    if not got.isfinite().all():
-        raise refusal(model.source, f"its logits are not finite in {model.dtype}")
-
-    # Eager attention rounds its scores to the model's dtype, and SDPA leaves out soft caps.
-    for attention in ("eager", "sdpa") if model.source._supports_sdpa else ("eager",):
-        reference = clone(model.source, attention)
-        logits = reference(
-            upload_array(tokens, model.device), use_cache=False, return_dict=True
-        ).logits
-        expected = logits[:, np.cumsum(_CHUNKS) - 1].float()
-        # The median, since rounding may send a token to another expert.
-        distance = float(((got - expected).norm(dim=2) / expected.norm(dim=2)).median())
-        if not distance > _TOLERANCE[model.dtype] and expected.isfinite().all():
+def check_logits(model: PagedModel, block_size: int, max_tokens: int, seed: int = 0) -> None:
+    """Raise if any row is off in any phase, by the median of its tokens, in every attempt."""
+    least = torch.full((_ROWS, len(_PHASES)), torch.inf)
+    for attempt in range(_ATTEMPTS):
+        random = np.random.default_rng([seed, attempt])
+        tokens = random.integers(model.vocab_size // 8, model.vocab_size // 2, (_ROWS, _LENGTH))
+        far = _far_positions(model)
+        got = _paged_logits(model, tokens, far, block_size, _filler_tokens(model, max_tokens))
+        expected, nudged = _own_logits(model, tokens, far)
+        noise = _distance(nudged, expected).quantile(0.5, dim=1, keepdim=True)
+        errors = _distance(got, expected)
+        if not errors.isfinite().all():
+            raise ValueError(f"its logits are not finite in {model.dtype}")
+        least = least.minimum(_by_phase(errors) / noise.clamp(min=1e-30))
+        if least.max() <= _NOISE_FACTOR:
             return
-    raise refusal(model.source, f"on a paged cache its logits are off by {distance:.1%}")
+    row, phase = divmod(int(least.argmax()), len(_PHASES))
+    place = "at far positions" if row == _FAR_ROW else _PHASES[phase]
+    raise ValueError(
+        f"among other rows its logits are off by {least.max():.3g} times its rounding, {place}"
+    )
 
 
-def _paged_logits(model: PagedModel, tokens: list[list[int]], block_size: int) -> Tensor:
-    """[rows, chunks, vocabulary]: the logits at the end of each chunk."""
+def _far_positions(model: PagedModel) -> Ids:
+    """[1 or 3, length]: from 0 to the end of the context, and most of them near that."""
+    end = max(model.max_len, _LENGTH)
+    positions = (end - np.geomspace(end, 1, _LENGTH)).round().astype(np.int64)
+    return positions // np.array([[1], [2], [3]]) if model.has_mrope else positions[None]
+
+
+def _filler_tokens(model: PagedModel, max_tokens: int) -> int:
+    if model.device.type == "cuda":
+        return max_tokens
+    return min(max_tokens, int(_CPU_BUDGET / sum(w.numel() for w in model.source.parameters())))
+
+
+def _distance(logits: Tensor, expected: Tensor) -> Tensor:
+    """[rows, length]. A shift of all logits changes nothing, nor does how far a banned one is."""
+    ours, theirs = (each.float().log_softmax(2).clamp(min=-1e3) for each in (logits, expected))
+    return (ours - theirs).std(2).cpu()
+
+
+def _by_phase(errors: Tensor) -> Tensor:
+    """[rows, length] -> [rows, phases]."""
+    parts = (
+        row.split([first, late, _LENGTH - first - late])
+        for row, first, late in zip(errors, *_STEPS[:2], strict=True)
+    )
+    return torch.tensor([[part.quantile(0.5) for part in row] for row in parts])
+
+
+def _paged_logits(model: PagedModel, tokens: Ids, far: Ids, block_size: int, filler: int) -> Tensor:
+    """[rows, length, vocabulary]."""
     blocks = PrefixCache(_ROWS * -(-_LENGTH // block_size), block_size)
     cache = KVCache(model.layers, model.dtype, model.device, block_size, blocks.num_blocks)
     planning = Planning(model.layers, model.device, block_size, _ROWS, _LENGTH)
-    sequences, logits = [blocks.admit(row) for row in tokens], []
-    for chunk in _CHUNKS:
-        batch = blocks.batch(sequences, [chunk] * _ROWS)
-        inputs = upload_array(pack_inputs(batch, model.has_mrope), model.device)
-        ends = upload_array(batch.query_lens.cumsum(dtype=np.int64) - 1, model.device)
-        logits.append(model(inputs, cache, planning.fresh(batch), ends))
-        if len(logits[-1]) != _ROWS:
+    sequences, pieces = [blocks.admit(row) for row in tokens], []
+    for step, counts in enumerate(_STEPS):
+        batch = blocks.batch(sequences, counts)
+        inputs, attends = pack_inputs(batch, model.has_mrope), planning.fresh(batch)
+        is_far = np.repeat(np.arange(_ROWS), counts) == _FAR_ROW
+        inputs[POSITIONS:, is_far] = far[:, inputs[POSITIONS, is_far]]
+        if skipped := filler * (step == _LATE_STEP):
+            inputs = np.pad(inputs, ((0, 0), (skipped, 0)))
+            inputs[SLOTS, :skipped] = -1
+            inputs[TOKENS, :skipped] = np.resize(tokens, skipped)
+            attends = {layer: partial(_after, skipped, each) for layer, each in attends.items()}
+        kept = upload_array(skipped + np.arange(sum(counts)), model.device)
+        logits = model(upload_array(inputs, model.device), cache, attends, kept)
+        if len(logits) != sum(counts):
             raise ValueError("it does not take logits_to_keep")
+        pieces.append(logits.split(counts))
         blocks.commit(batch)
-    return torch.stack(logits, 1)
+    return torch.stack([torch.cat(row) for row in zip(*pieces, strict=True)])
+
+
+def _after(skipped: int, attend: Attend, *tensors: Tensor, **options: Any) -> Tensor:
+    """Attention for the tokens that follow the filler, which gets zeros."""
+    *queries, k_cache, v_cache = tensors
+    out = attend(*(q[skipped:] for q in queries), k_cache, v_cache, **options)
+    return torch.cat([out.new_zeros(skipped, *out.shape[1:]), out])
+
+
+def _own_logits(model: PagedModel, tokens: Ids, far: Ids) -> tuple[Tensor, Tensor]:
+    """Of each row alone, [rows, length, vocabulary]: as they are, and with nudged embeddings."""
+    for attention in _own_attention(unwrap(model.source)):
+        reference = clone(model.source, attention)
+        expected = torch.cat(list(_run_rows(reference, tokens, far, model.device)))
+        if not expected.isnan().any():
+            break
+    nudge = partial(_nudge, _rounding(model), torch.Generator().manual_seed(0))
+    unwrap(reference).get_input_embeddings().register_forward_hook(nudge)
+    return expected, torch.cat(list(_run_rows(reference, tokens, far, model.device)))
+
+
+def _own_attention(model: Any) -> list[str | None]:
+    """Eager attention defines a model, as SDPA leaves out soft caps, but it can overflow."""
+    name = model.config.get_text_config()._attn_implementation or "eager"
+    if not any(stock in name for stock in _STOCK_ATTENTION):
+        return [None]  # the caller's own function
+    return ["eager", "sdpa"] if model._supports_sdpa else ["eager"]
+
+
+def _run_rows(reference: Any, tokens: Ids, far: Ids, device: torch.device) -> Iterator[Tensor]:
+    for index, row in enumerate(upload_array(tokens, device)[:, None]):
+        extra = {}
+        if index == _FAR_ROW:  # without a mask, a jump in the positions would begin a new row
+            positions = upload_array(far, device)[:, None].squeeze(0)
+            extra = {"position_ids": positions, "attention_mask": torch.ones_like(row)}
+        yield reference(input_ids=row, use_cache=False, return_dict=True, **extra).logits
+
+
+def _rounding(model: PagedModel) -> float:
+    """Measured on a product, since PyTorch may have been allowed TF32."""
+    x = torch.rand(64, 64, generator=torch.Generator().manual_seed(0), device="cpu") - 0.5
+    x = x.to(model.device, model.dtype)
+    exact = x.double() @ x.double()
+    measured = float((x @ x - exact).norm() / exact.norm())
+    return max(2 * measured, torch.finfo(model.dtype).eps, _LEAST_ROUNDING)
+
+
+def _nudge(size: float, random: torch.Generator, module: Any, args: Any, out: Tensor) -> Tensor:
+    factors = 1 + size * (2 * torch.rand(out.shape, generator=random, device="cpu") - 1)
+    return (out * factors.to(out.device)).to(out.dtype)

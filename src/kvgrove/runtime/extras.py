@@ -2,7 +2,10 @@
 
 from importlib.util import find_spec
 
-_EXTRA_OF = {"PIL": "models", "matplotlib": "plot", "pyarrow": "models", "transformers": "models"}
+_EXTRA_OF = {
+    "matplotlib": "plot",
+    **dict.fromkeys(("PIL", "peft", "pyarrow", "transformers"), "models"),
+}
 
 
 def install_command(package: str) -> str:

@@ -183,7 +183,7 @@ def _table_cells(name: str, text: str) -> Iterator[tuple[str, list[str]]]:
 
 def _parquet_records(name: str, data: bytes) -> Records:
     require("pyarrow", "Parquet")
-    import pyarrow.parquet  # type: ignore[import-untyped, unused-ignore]
+    import pyarrow.parquet
 
     batches, size = [], 0
     try:

@@ -1,0 +1,67 @@
+"""Checksums of tensors' memory, as fast as it can be read.
+
+Each 64-bit word adds (low + a) * (high + b), with a and b hashed from its index: the NH hash of
+UMAC. So a flipped bit, a flipped sign or two swapped rows all change the sum, but for a chance of
+about one in 2**32.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, UntypedStorage
+
+from kvgrove.runtime.backend import uses_triton
+from kvgrove.runtime.numba_jit import numba_entry
+
+_WORD = 8
+
+
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """One for each tensor, of its whole storage. Memory that several share is read once."""
+    by_device: dict[torch.device, dict[int, UntypedStorage]] = defaultdict(dict)
+    places = []
+    for tensor in tensors:
+        storage, device = tensor.untyped_storage(), tensor.device
+        places.append((device, address := storage.data_ptr()))
+        if address:
+            by_device[device][address] = storage
+    sums: dict[tuple[torch.device, int], int] = {}
+    for device, storages in by_device.items():
+        whole = [_in_whole_words(storage) for storage in storages.values()]
+        if uses_triton(device):
+            from kvgrove.models.kernels import sum_storages
+
+            found = sum_storages(whole, device)
+        else:
+            found = [int(_sum_words(_view(each.cpu(), torch.int64).numpy())) for each in whole]
+        sums |= {(device, address): each for address, each in zip(storages, found, strict=True)}
+    return [sums.get(place, 0) for place in places]
+
+
+def _in_whole_words(storage: UntypedStorage) -> UntypedStorage:
+    if storage.data_ptr() % _WORD == storage.nbytes() % _WORD == 0:
+        return storage
+    data = _view(storage, torch.uint8)
+    return torch.cat([data, data.new_zeros(-len(data) % _WORD)]).untyped_storage()
+
+
+def _view(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+
+
+@numba_entry
+def _sum_words(words: NDArray[np.int64]) -> Any:
+    narrow: Any = np.uint32
+    wide: Any = np.uint64
+    total = wide(0)
+    for index in range(len(words)):
+        a = narrow(narrow(index + 1) * narrow(0x21F0AAAD))
+        a = narrow(narrow(a ^ (a >> narrow(15))) * narrow(0x735A2D97))
+        b = narrow(narrow(a ^ (a >> narrow(15))) * narrow(0x21F0AAAD))
+        low, high = narrow(words[index]), narrow(words[index] >> 32)
+        total += wide(narrow(low + a)) * wide(narrow(high + b))
+    return np.int64(total)

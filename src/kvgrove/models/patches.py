@@ -1,0 +1,84 @@
+"""The code that a caller has put on a model: hooks, and forwards set on an instance."""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+
+_LIBRARIES = {"torch", "transformers", "peft", "accelerate", "kvgrove", *sys.stdlib_module_names}
+
+
+def hooks_in(table: dict[int, Callable[..., Any]]) -> dict[int, Callable[..., Any]]:
+    """Without those that transformers leaves behind once it is asked for hidden states."""
+    return {key: hook for key, hook in table.items() if _name(hook) != "output_capturing_hook"}
+
+
+def global_hooks() -> list[Callable[..., Any]]:
+    tables = [getattr(nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
+    return [hook for table in tables for hook in table.values()]
+
+
+def patches_on(module: nn.Module) -> list[Callable[..., Any]]:
+    fields = vars(module)
+    hooks = [hook for name in HOOK_TABLES for hook in hooks_in(fields[name]).values()]
+    return [*hooks, *([fields["forward"]] if "forward" in fields else [])]
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether calling it runs its class's `forward`, as torch or transformers wrote it, alone."""
+    if patches_on(module) or global_hooks():
+        return False
+    forward: Any = type(module).forward
+    while is_library(home := getattr(forward, "__globals__", {})):
+        if not hasattr(forward, "__wrapped__"):  # transformers has decorators of its own
+            return bool(home["__name__"].startswith(("torch.", "transformers.")))
+        forward = forward.__wrapped__
+    return False
+
+
+def describe_patches(model: nn.Module) -> list[str]:
+    return [
+        f"{_name(patch)} on {name or 'the model'}"
+        for name, module in model.named_modules()
+        for patch in patches_on(module)
+    ]
+
+
+def is_library(namespace: dict[str, Any]) -> bool:
+    """Whether the Python module with these globals is installed code, and not the caller's own."""
+    package = namespace.get("__name__", "").partition(".")[0]
+    return package in _LIBRARIES or "-packages" in (namespace.get("__file__") or "")
+
+
+def globals_read(function: FunctionType) -> dict[str, Any]:
+    """The globals that a function of the caller's own names."""
+    namespace = function.__globals__
+    if is_library(namespace):
+        return {}
+    return {name: namespace[name] for name in _names_in(function.__code__) if name in namespace}
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """The variables that it has captured, of those that have a value."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:
+            continue
+    return found
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)

@@ -1,0 +1,87 @@
+"""The check at load passes no model that packed rows would make wrong, in any dtype."""
+
+import pytest
+import torch
+import transformers
+from transformers.masking_utils import eager_mask
+from transformers.models.llama.modeling_llama import eager_attention_forward
+
+import kvgrove as kg
+from tests.tiny import tiny
+
+PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def at(indices):
+    def hook(module, args, out):
+        out = out.clone()
+        out[:, indices] *= -1
+        return out
+
+    return hook
+
+
+FAULTS = {
+    "a running sum": lambda module, args, out: out.cumsum(1),
+    "a shift by one token": lambda module, args, out: out + out.roll(1, 1) / 2,
+    "the last token only": at(-1),
+    "the first token only": at(0),
+    "tokens late in the row": at(slice(1000, None)),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_layer_that_depends_on_the_packed_row_is_refused(fault, dtype, place):
+    model = tiny("llama").to(place, dtype)
+    model.model.layers[0].mlp.register_forward_hook(FAULTS[fault])
+    with pytest.raises(ValueError, match=r"logits are off by .* times its rounding"):
+        kg.LLM(model)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "share"), [(torch.float32, 3e-4), (torch.float16, 0.02), (torch.bfloat16, 0.15)]
+)
+def test_the_margin_is_the_models_own_rounding(dtype, share):
+    model = tiny("llama").to(dtype)
+    model.model.norm.register_forward_hook(lambda m, args, out: out + share * out.roll(1, 1))
+    with pytest.raises(ValueError, match="logits are off by"):
+        kg.LLM(model)
+
+
+def test_what_differs_only_at_far_positions_is_refused():
+    def by_the_longest_row(module, args, kwargs, out):
+        return tuple(each * (1 + (kwargs["position_ids"].max() > 200)) for each in out)
+
+    model = tiny("llama")
+    model.model.rotary_emb.register_forward_hook(by_the_longest_row, with_kwargs=True)
+    with pytest.raises(ValueError, match="logits are off by"):
+        kg.LLM(model)
+    assert kg.LLM(model, max_model_len=200).generate([1])
+
+
+def test_an_attention_function_of_the_callers_own_is_not_dropped():
+    def sharper(module, q, *args, **kwargs):
+        return eager_attention_forward(module, 2 * q, *args, **kwargs)
+
+    transformers.AttentionInterface.register("sharper", sharper)
+    transformers.AttentionMaskInterface.register("sharper", eager_mask)
+    model = tiny("llama")
+    model.set_attn_implementation("sharper")
+    with pytest.raises(ValueError, match="logits are off by"):
+        kg.LLM(model)
+
+
+def test_banned_tokens_are_no_fault():
+    model = tiny("llama")
+    banned = torch.arange(1, model.config.vocab_size)
+    model.lm_head.register_forward_hook(lambda m, args, out: out.index_fill(2, banned, -torch.inf))
+    (result,) = kg.LLM(model).generate([1], kg.SamplingParams(max_tokens=3))
+    assert result.outputs[0].token_ids == [0, 0, 0]
+
+
+@pytest.mark.gpu
+def test_tf32_is_no_fault(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert kg.LLM(tiny("llama").cuda(), num_blocks=4).generate([1])
