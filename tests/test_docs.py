@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from kvgrove.bench.traces import read_trace
+from kvgrove.workloads.traces import read_trace
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

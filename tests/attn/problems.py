@@ -13,8 +13,8 @@ import kvgrove as kg
 from kvgrove.attn import planner
 from kvgrove.attn.planning import cost
 from kvgrove.attn.planning.host import build
-from kvgrove.bench.batches import tree_batch
 from kvgrove.bench.reference import exact_attention, gather_and_sdpa, relative_error
+from kvgrove.workloads.batches import tree_batch
 
 
 @dataclass

@@ -7,8 +7,8 @@ import torch
 
 import kvgrove as kg
 from kvgrove.attn.plan.plan import unwrap
-from kvgrove.bench.batches import REFERENCE_TREES
 from kvgrove.bench.reference import exact_attention
+from kvgrove.workloads.batches import REFERENCE_TREES
 from tests.attn.problems import make_problem, tree_problem
 
 pytestmark = pytest.mark.gpu

@@ -10,7 +10,7 @@ import torch
 
 import kvgrove as kg
 from kvgrove.attn.plan.plan import unwrap
-from kvgrove.bench.batches import REFERENCE_TREES, rollout_batch, tree_batch
+from kvgrove.workloads.batches import REFERENCE_TREES, rollout_batch, tree_batch
 from tests.attn.scenes import Model, make_scene, samples
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,7 @@ import pytest
 
 from kvgrove import cache_ops
 from kvgrove.bench import measure
-from kvgrove.bench.timing import Ceilings
+from kvgrove.runtime.timing import Ceilings
 
 SMALL = ("--head-size", 16, "--device", "cpu")
 QUICK = ("--warmup-iter", 0, "--benchmark-iter", 3, "--device", "cpu")

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from kvgrove.bench import reference, timing
+from kvgrove.bench import reference
+from kvgrove.runtime import timing
 
 
 @pytest.mark.parametrize("elements", [1, 600, 2**25])

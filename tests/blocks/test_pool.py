@@ -398,7 +398,7 @@ def test_a_block_costs_at_most_64_bytes():
 
 def test_the_host_side_imports_no_torch():
     program = (
-        "import sys, kvgrove as kg, kvgrove.cli, kvgrove.bench.replay, kvgrove.bench.pool;"
+        "import sys, kvgrove as kg, kvgrove.cli, kvgrove.workloads.replay, kvgrove.bench.pool;"
         "kg.BlockPool(4, True), kg.PrefixCache(4); print('torch' in sys.modules)"
     )
     source = Path(kg.__file__).parents[1]

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import kvgrove as kg
-from kvgrove.bench import xqa
 from kvgrove.bench.attention import measure
-from kvgrove.bench.random_batches import random_batches
+from kvgrove.bench.peers import xqa
 from kvgrove.bench.reference import exact_attention
+from kvgrove.workloads.random_batches import random_batches
 
 SMALL = ("--q-heads", 4, "--kv-heads", 2, "--head-dim", 32, "--device", "cpu")
 
@@ -76,7 +76,7 @@ def test_bench_takes_each_feature(kvgrove_command, tmp_path, features):
 
 
 def test_random_batches_end_in_a_summary(kvgrove_command, monkeypatch, tmp_path):
-    monkeypatch.setattr("kvgrove.bench.random_batches._MAX_ROW_TOKENS", 400)
+    monkeypatch.setattr("kvgrove.workloads.random_batches._MAX_ROW_TOKENS", 400)
     files = {kind: tmp_path / f"out.{kind}" for kind in ("json", "csv", "svg")}
     done = kvgrove_command(
         *("bench", "attention", "--random", 4, "--seed", 1, "--device", "cpu"),

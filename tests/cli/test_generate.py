@@ -12,7 +12,7 @@ import kvgrove as kg
 from kvgrove.cli.prompt_files.outputs import OutputFile
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.text import Transcript
-from tests.bench.sample_traces import as_lines
+from tests.workloads.sample_traces import as_lines
 
 RELEASED = Path(__file__).parent / "released"
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tests.bench.sample_traces import write_mooncake, write_ragpulse
+from tests.workloads.sample_traces import write_mooncake, write_ragpulse
 
 
 def test_a_table_and_files(kvgrove_command, tmp_path):

@@ -28,10 +28,10 @@ def alone(llama):
     return [token_ids(kg.LLM(llama, num_blocks=64).generate(*pair))[0] for pair in pairs]
 
 
-def count_tokens(model):
+def count_tokens(llm):
     """A list that gets the number of tokens in each of the model's steps."""
-    counts = []
-    model.model.embed_tokens.register_forward_hook(lambda m, args, out: counts.append(len(out)))
+    counts, embed = [], llm._engine.model._module.model.embed_tokens
+    embed.register_forward_hook(lambda module, args, out: counts.append(out.shape[1]))
     return counts
 
 
@@ -60,9 +60,9 @@ def test_preempted_samples_resume_with_the_same_tokens(llama, alone):
     assert llm.stats.generated_tokens == sum(len(tokens) for each in alone for tokens in each)
 
 
-def test_a_common_prefix_is_computed_once_and_kept():
-    model = tiny("llama")
-    llm, counts = kg.LLM(model, num_blocks=99, max_num_batched_tokens=50), count_tokens(model)
+def test_a_common_prefix_is_computed_once_and_kept(llama):
+    llm = kg.LLM(llama, num_blocks=99, max_num_batched_tokens=50)
+    counts = count_tokens(llm)
     prompts = [random_tokens(64) + random_tokens(5, seed) for seed in (1, 2, 3)]
     llm.generate(prompts, sampled(n=4, max_tokens=3))
     assert max(counts) == 50
@@ -104,8 +104,8 @@ def test_steps_padded_for_graphs_give_the_same_tokens(llama, alone, monkeypatch)
 @pytest.mark.filterwarnings("error:this model waits")
 @pytest.mark.parametrize("num_blocks", [4, 64])
 def test_cuda_graphs_give_the_tokens_of_the_cpu(alone, num_blocks):
-    model = tiny("llama").cuda()
-    llm, counts = kg.LLM(model, num_blocks=num_blocks), count_tokens(model)
+    llm = kg.LLM(tiny("llama").cuda(), num_blocks=num_blocks)
+    counts = count_tokens(llm)
     for _ in range(2):
         assert token_ids(llm.generate(PROMPTS, PARAMS)) == alone
     for _ in range(2):

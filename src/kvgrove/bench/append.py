@@ -11,8 +11,8 @@ from torch import Tensor
 
 from kvgrove.bench.measure import Bench, require_same
 from kvgrove.bench.report import Row
-from kvgrove.bench.timing import Call, device_time
 from kvgrove.compat import flashinfer as ours
+from kvgrove.runtime.timing import Call, device_time
 
 _REQUESTS = 8
 

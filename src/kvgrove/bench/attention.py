@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
-from kvgrove.bench.batches import Batch
-from kvgrove.bench.peer import Attend, flashinfer_backends, kvgrove_wrapper
+from kvgrove.bench.peers.flashinfer import Attend, flashinfer_backends, kvgrove_wrapper
+from kvgrove.bench.peers.xqa import flashinfer_xqa
 from kvgrove.bench.reference import gather_and_sdpa, relative_error
-from kvgrove.bench.timing import ceilings, device_time, host_time, wall_time
 from kvgrove.bench.workload import Workload
-from kvgrove.bench.xqa import flashinfer_xqa
+from kvgrove.runtime.timing import ceilings, device_time, host_time, wall_time
+from kvgrove.workloads.batches import Batch
 
 # Each has a field in `Result`, which ends in _us.
 LABELS = {

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvgrove import cache_ops
 from kvgrove.bench.measure import Bench, require_same
 from kvgrove.bench.report import Row
-from kvgrove.bench.timing import device_time, wall_time
+from kvgrove.runtime.timing import device_time, wall_time
 
 
 @dataclass(frozen=True)

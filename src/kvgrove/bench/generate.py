@@ -118,7 +118,7 @@ class Contender:
         length = workload.prompt_tokens + max(workload.new_tokens, workload.prompts + 2)
         make_planning: Any = partial(Planning, share=name != "unshared")
         if name == "flashinfer":
-            from kvgrove.bench.flashinfer_decode import FlashInferPlanning
+            from kvgrove.bench.peers.flashinfer_decode import FlashInferPlanning
 
             make_planning = partial(FlashInferPlanning, dtype=model.dtype)
         self._graphs = graphs = _TimedGraphs(workload.rows)

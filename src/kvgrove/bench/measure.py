@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from kvgrove.bench.timing import Call, ceilings, cold_copies, device_time, wall_time
 from kvgrove.runtime.backend import resolve_device
+from kvgrove.runtime.timing import Call, ceilings, cold_copies, device_time, wall_time
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from kvgrove.bench.replay import CLAIRVOYANT, CURVES
 from kvgrove.bench.report import Row
+from kvgrove.workloads.replay import CLAIRVOYANT, CURVES
 
 
 def plot_hit_rates(rows: Sequence[Row], unlimited: float, title: str, block_size: int) -> Figure:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from kvgrove.bench.measure import Bench, require_same
 from kvgrove.bench.report import Row
-from kvgrove.bench.timing import Call
 from kvgrove.compat.vllm import get_config
 from kvgrove.rope.config import rope_from_config
 from kvgrove.rope.module import RotaryEmbedding
+from kvgrove.runtime.timing import Call
 
 DEFAULT_SWEEP = {
     "Qwen/Qwen2-VL-2B-Instruct": (1,),

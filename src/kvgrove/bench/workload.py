@@ -13,10 +13,11 @@ from torch import Tensor
 import kvgrove as kg
 from kvgrove.attn.plan.limits import MAX_ROPE_DIM
 from kvgrove.attn.plan.spec import HeadShape
-from kvgrove.bench.batches import Batch
 from kvgrove.bench.reference import exact_attention, exact_decode
-from kvgrove.bench.timing import cold_copies
 from kvgrove.runtime.memory import free_bytes
+from kvgrove.runtime.timing import cold_copies
+from kvgrove.workloads.batches import Batch
+from kvgrove.workloads.work import work
 
 FP8 = torch.float8_e4m3fn
 Caches = tuple[Tensor, Tensor]  # K and V, or MLA's latent and rotary parts
@@ -103,12 +104,3 @@ class Workload:
 
 def split_latent(joined: Tensor) -> Caches:
     return joined[..., :-MAX_ROPE_DIM], joined[..., -MAX_ROPE_DIM:]
-
-
-def work(pairs: int, distinct: int, heads: HeadShape, stored: torch.dtype) -> tuple[int, int]:
-    """Bytes and arithmetic, for so many pairs of a query and a key, and so many distinct keys."""
-    v_dim = heads.head_dim - (MAX_ROPE_DIM if heads.latent else 0)
-    return (
-        distinct * heads.token_bytes * stored.itemsize // 2,
-        2 * pairs * heads.q_heads * (heads.head_dim + v_dim),
-    )

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from kvgrove.bench import report
-from kvgrove.bench.batches import REFERENCE_TREES, Batch
-from kvgrove.bench.traces import trace_files
 from kvgrove.cli import batches, options
 from kvgrove.cli.terminal import printable, progress, say
 from kvgrove.runtime.scalars import check_int
+from kvgrove.workloads.batches import REFERENCE_TREES, Batch
+from kvgrove.workloads.traces import trace_files
 
 _RANDOM_CACHE_BYTES = {"cuda": 2**30, "cpu": 2**26}
 
@@ -74,12 +74,12 @@ def bench_attention(
     """
     from kvgrove.attn.plan.spec import HeadShape
     from kvgrove.bench.attention import measure
-    from kvgrove.bench.random_batches import random_batches
-    from kvgrove.bench.timing import describe_machine
+    from kvgrove.bench.peers.xqa import check_xqa
     from kvgrove.bench.workload import Workload
-    from kvgrove.bench.xqa import check_xqa
     from kvgrove.cli.attention_results import show_results, show_spread
     from kvgrove.runtime.backend import resolve_device
+    from kvgrove.runtime.timing import describe_machine
+    from kvgrove.workloads.random_batches import random_batches
 
     report.check_output(json_path, csv_path, plot_path, trace=trace_files(trace))
     report.check_plot_output(plot_path)

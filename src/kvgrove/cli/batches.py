@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from kvgrove.bench.batches import Batch, rollout_batch, trace_batch, tree_batch
-from kvgrove.bench.traces import read_trace
+from kvgrove.workloads.batches import Batch, rollout_batch, trace_batch, tree_batch
+from kvgrove.workloads.traces import read_trace
 
 Trees = Annotated[
     list[str] | None,

@@ -55,8 +55,8 @@ def bench_generate(
     import torch
 
     from kvgrove.bench.generate import Workload, random_llama
-    from kvgrove.bench.timing import describe_machine
     from kvgrove.runtime.backend import resolve_device
+    from kvgrove.runtime.timing import describe_machine
 
     report.check_output(json_path)
     device = resolve_device(device_name)

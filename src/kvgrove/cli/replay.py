@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from kvgrove.bench import report
-from kvgrove.bench.traces import MOONCAKE_CHUNK_TOKENS, Request, read_trace, trace_files
 from kvgrove.cli.options import CsvPath, JsonPath, PlotPath
 from kvgrove.cli.terminal import printable, progress, say, show_table
+from kvgrove.workloads.traces import MOONCAKE_CHUNK_TOKENS, Request, read_trace, trace_files
 
 _USUAL_BLOCK_SIZE = 16
 
@@ -29,7 +29,7 @@ def replay(
     csv: CsvPath = None,
 ) -> None:
     """Replay a request trace: the hit rate of each eviction policy, at each capacity."""
-    from kvgrove.bench.replay import CURVES, Replay
+    from kvgrove.workloads.replay import CURVES, Replay
 
     report.check_plot_output(plot)
     report.check_output(json, csv, plot, trace=trace_files(trace))

@@ -30,7 +30,7 @@ def measure_all(
     """Run each measurement, print the table, and write the files that were asked for."""
     import torch
 
-    from kvgrove.bench.timing import describe_machine
+    from kvgrove.runtime.timing import describe_machine
 
     check_output(json_path, csv_path)
     try:

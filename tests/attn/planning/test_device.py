@@ -12,7 +12,7 @@ import kvgrove as kg
 from kvgrove.attn.backends import reference
 from kvgrove.attn.plan import tables
 from kvgrove.attn.plan.plan import unwrap
-from kvgrove.bench.batches import rollout_batch
+from kvgrove.workloads.batches import rollout_batch
 from tests.attn.problems import forests
 from tests.attn.scenes import Model, make_scene, samples
 

@@ -17,7 +17,7 @@ from kvgrove.attn.planning.host.balance import balance_q_tiles
 from kvgrove.attn.planning.host.forest import find_forest, grow_nodes
 from kvgrove.attn.planning.host.tiles import cut_tiles
 from kvgrove.attn.planning.inputs import check_batch
-from kvgrove.bench.batches import REFERENCE_TREES, rollout_batch, tree_batch
+from kvgrove.workloads.batches import REFERENCE_TREES, rollout_batch, tree_batch
 from tests.attn.problems import batches
 
 

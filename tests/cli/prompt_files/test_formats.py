@@ -13,7 +13,7 @@ from pyarrow import parquet
 from kvgrove.cli.prompt_files import formats
 from kvgrove.cli.prompt_files.formats import Format, read_rows
 from kvgrove.runtime import lines
-from tests.bench.sample_traces import as_lines
+from tests.workloads.sample_traces import as_lines
 
 ROWS = [{"id": "1", "prompt": 'Grüße, "世界"; a\tb'}, {"id": "2", "prompt": " two\n\nlines \u2028"}]
 CHAT = [{"role": "user", "content": "Hi"}]

@@ -5,9 +5,9 @@ import random
 
 import torch
 
-from kvgrove.bench.batches import parse_tree, tree_rows
 from kvgrove.compat.prefix_attn.data_class import Device, SeqGroup, create_seq_group
 from kvgrove.runtime.checks import check_int
+from kvgrove.workloads.batches import parse_tree, tree_rows
 
 
 def generate_tree_seqs(tree: str, block_size: int) -> tuple[SeqGroup, int]:

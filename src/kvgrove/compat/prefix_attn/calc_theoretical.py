@@ -5,8 +5,8 @@ import torch
 
 from kvgrove.attn.planning.host.forest import find_forest
 from kvgrove.attn.planning.inputs import Indices, check_batch, check_heads
-from kvgrove.bench.timing import Ceilings, ceilings
-from kvgrove.bench.workload import work
+from kvgrove.runtime.timing import Ceilings, ceilings
+from kvgrove.workloads.work import work
 
 _H100 = Ceilings(read_bytes=3.05e6, copy_bytes=3.0e6, flops=7.6e8)
 

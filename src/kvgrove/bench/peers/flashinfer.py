@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgrove.bench.batches import Batch
 from kvgrove.bench.workload import FP8, Workload, split_latent
+from kvgrove.workloads.batches import Batch
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q and two caches -> output
 

@@ -3,8 +3,8 @@ from itertools import combinations
 
 import pytest
 
-from kvgrove.bench.replay import CURVES, Replay
-from kvgrove.bench.traces import Request
+from kvgrove.workloads.replay import CURVES, Replay
+from kvgrove.workloads.traces import Request
 
 
 def replay_of(*prompts):

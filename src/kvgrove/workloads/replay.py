@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvgrove.bench.traces import BlockNamer, Request
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.policies import POLICIES
 from kvgrove.blocks.prefix_cache import PrefixCache
+from kvgrove.workloads.traces import BlockNamer, Request
 
 CLAIRVOYANT = "clairvoyant"
 CURVES = (*POLICIES, CLAIRVOYANT)

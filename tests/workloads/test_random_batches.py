@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kvgrove.bench.random_batches import HEAD_SHAPES, random_batches
+from kvgrove.workloads.random_batches import HEAD_SHAPES, random_batches
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,6 @@ def test_caches_keep_within_their_bound(drawn):
 
 @pytest.mark.parametrize("heads", HEAD_SHAPES, ids=str)
 def test_each_kind_of_forest_fits_the_smallest_cache(monkeypatch, heads):
-    monkeypatch.setattr("kvgrove.bench.random_batches.HEAD_SHAPES", (heads,))
+    monkeypatch.setattr("kvgrove.workloads.random_batches.HEAD_SHAPES", (heads,))
     kinds = [batch.name.split()[1] for batch, _ in random_batches(4, cache_bytes=2**25)]
     assert kinds == ["unshared", "light", "wide", "deep"]

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kvgrove.bench.batches import parse_tree, rollout_batch, trace_batch, tree_batch
-from kvgrove.bench.traces import Request
+from kvgrove.workloads.batches import parse_tree, rollout_batch, trace_batch, tree_batch
+from kvgrove.workloads.traces import Request
 
 
 def distinct_by_column(batch):

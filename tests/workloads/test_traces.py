@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from kvgrove.bench.traces import BlockNamer, Request, read_trace
-from tests.bench.sample_traces import MOONCAKE, as_lines, write_mooncake, write_ragpulse
+from kvgrove.workloads.traces import BlockNamer, Request, read_trace
+from tests.workloads.sample_traces import MOONCAKE, as_lines, write_mooncake, write_ragpulse
 
 
 def test_mooncake_is_read_in_time_order(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvgrove.attn.plan.limits import MAX_ROW_TOKENS, MAX_ROWS
-from kvgrove.bench.traces import BlockNamer, Request
+from kvgrove.workloads.traces import BlockNamer, Request
 
 # PAT's test shapes, which are run with 64 query heads, 8 KV heads and blocks of 32.
 REFERENCE_TREES = (

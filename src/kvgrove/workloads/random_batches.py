@@ -9,9 +9,9 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from kvgrove.attn.plan.spec import HeadShape
-from kvgrove.bench.batches import Batch, trace_batch
-from kvgrove.bench.traces import Request
 from kvgrove.runtime.scalars import check_int
+from kvgrove.workloads.batches import Batch, trace_batch
+from kvgrove.workloads.traces import Request
 
 # Few, since each compiles kernels of its own.
 HEAD_SHAPES = (

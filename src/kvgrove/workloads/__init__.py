@@ -1,0 +1,1 @@
+"""Batches and request traces to measure with: read from files, or made up."""
