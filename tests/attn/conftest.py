@@ -3,6 +3,7 @@ import torch
 
 from kvgrove.attn.planning import inputs
 from kvgrove.runtime import gpu as gpus
+from kvgrove.runtime import internals
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +22,12 @@ def poisoned_memory(monkeypatch):
     monkeypatch.setattr(torch, "empty", poisoning(torch.empty))
     monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+
+    def allocate_poisoned(size, stream, allocate=internals.allocate):
+        torch.full((size // 4,), torch.nan, device="cuda")  # whose block is the next to be given
+        return allocate(size, stream)
+
+    monkeypatch.setattr(internals, "allocate", allocate_poisoned)
 
 
 @pytest.fixture

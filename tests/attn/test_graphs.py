@@ -10,6 +10,7 @@ import torch
 
 import kvgrove as kg
 from kvgrove.attn.plan.plan import unwrap
+from kvgrove.attn.plan.tables import partial_width
 from kvgrove.workloads.batches import REFERENCE_TREES, rollout_batch, tree_batch
 from tests.attn.scenes import Model, make_scene, samples
 
@@ -97,11 +98,12 @@ def test_a_repeated_call_keeps_its_scratch_space_in_a_graph():
     with torch.cuda.stream(stream):
         plan = scene.plan()
         expected, _ = scene.check(plan)
-        (repeat,) = unwrap(plan).launches.values()
-        assert repeat.scratch_bytes
+        partial_bytes = 4 * unwrap(plan).layout.partials * partial_width(8, 64)
+        assert partial_bytes
+        assert len(unwrap(plan).launches) == 1
         with torch.cuda.graph(graph, stream=stream):
             outs = [scene.run(plan)[0] for _ in range(2)]
-        others = [scene.q.new_zeros(repeat.scratch_bytes // 2) for _ in range(8)]
+        others = [scene.q.new_zeros(partial_bytes // 2) for _ in range(8)]
         graph.replay()
         assert all(torch.equal(out, expected) for out in outs)
         assert not any(other.any() for other in others)
@@ -137,7 +139,7 @@ def test_large_batches_planned_on_the_device_with_no_sync(name):
 def test_after_warmup_no_batch_compiles(model, monkeypatch):
     from triton import knobs
 
-    from kvgrove.attn.backends.hopper import launch as hopper
+    from kvgrove.attn.backends.hopper import compile as hopper
 
     model = replace(model, heads=(3 * model.heads[1], model.heads[1]))  # which no other test has
     first = make_scene([[0]], [1], 1, "cuda", model)

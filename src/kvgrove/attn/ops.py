@@ -2,10 +2,10 @@
 
 from typing import Literal, overload
 
-import torch
 from torch import Tensor
 
 from kvgrove.attn import dispatch
+from kvgrove.attn.backends.base import AttentionArgs
 from kvgrove.attn.plan.plan import Plan
 from kvgrove.cache.fp8 import Scale
 
@@ -71,10 +71,12 @@ def attention(
         return_lse: also return the logits' log-sum-exp: float32 [tokens, q_heads], natural log.
 
     A query with no keys gives an output of 0 and an LSE of -inf or its sink.
-    No gradient is recorded.
+    There is no gradient: a backward pass through the result raises.
     """
-    tensors, scales = [q, k_cache, v_cache], (k_scale, v_scale)
-    return dispatch.attend(tensors, plan, scale, softcap, sinks, scales, out, return_lse)
+    args = AttentionArgs(
+        q, k_cache, v_cache, scale, softcap, sinks, k_scale, v_scale, out, bool(return_lse)
+    )
+    return dispatch.attend(args, plan)
 
 
 @overload
@@ -135,8 +137,9 @@ def mla_attention(
     """
     if scale is None:
         raise TypeError("scale must be a number: mla_attention has no default for it")
-    tensors, scales = [q_nope, q_pe, ckv_cache, kpe_cache], (k_scale, k_scale)
-    return dispatch.attend(tensors, plan, scale, softcap, sinks, scales, out, return_lse)
+    options = (scale, softcap, sinks, k_scale, k_scale, out, bool(return_lse))
+    args = AttentionArgs(q_nope, ckv_cache, None, *options, mla=True, q_pe=q_pe, k_pe=kpe_cache)
+    return dispatch.attend(args, plan)
 
 
 def merge_states(
@@ -151,7 +154,4 @@ def merge_states(
 
     Returns a new output and LSE. Two empty results give 0 and -inf.
     """
-    if not torch.compiler.is_compiling():
-        return dispatch.merge(out_a, lse_a, out_b, lse_b)
-    out, lse = dispatch.merge_op(out_a.detach(), lse_a.detach(), out_b.detach(), lse_b.detach())
-    return out, lse
+    return dispatch.merge(out_a, lse_a, out_b, lse_b)

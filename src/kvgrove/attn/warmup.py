@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvgrove.attn.backends import tile_configs
-from kvgrove.attn.backends.triton.backend import MERGE_SHAPES
+from kvgrove.attn.backends.triton.configs import MERGE_SHAPES
 from kvgrove.attn.ops import attention, merge_states, mla_attention
 from kvgrove.attn.plan.limits import MAX_ROPE_DIM
 from kvgrove.attn.plan.plan import Plan, PlanData

@@ -6,7 +6,6 @@ from importlib import metadata
 import kvgrove
 from kvgrove.cli import options
 from kvgrove.cli.terminal import say
-from kvgrove.runtime.environment import backend_choice, interpreting
 from kvgrove.runtime.extras import install_command
 
 _PACKAGES = ("torch", "triton", "numba", "numpy", "transformers", "matplotlib", "vllm")
@@ -17,6 +16,7 @@ def info(device_name: options.DeviceName = None) -> None:
     import torch
 
     from kvgrove.runtime.backend import resolve_device, uses_triton
+    from kvgrove.runtime.environment import backend_choice, interpreting
     from kvgrove.runtime.gpu import describe_gpu
 
     _show("kvgrove", kvgrove.__version__)

@@ -1,4 +1,4 @@
-"""The choice between an op's Triton kernel and its PyTorch twin."""
+"""The choice between an op's Triton kernel and its PyTorch reference."""
 
 from functools import cache
 from importlib.util import find_spec

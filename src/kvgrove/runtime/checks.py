@@ -1,8 +1,10 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
 from collections.abc import Collection, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from kvgrove.runtime.scalars import check_float as check_float
@@ -52,3 +54,20 @@ def check_writable(name: str, tensor: torch.Tensor) -> None:
                 f"got strides {tensor.stride()}"
             )
         extent += (size - 1) * step
+
+
+def byte_span(tensor: torch.Tensor) -> int:
+    """From its first byte to just past its last."""
+    steps = (step * (size - 1) for step, size in zip(tensor.stride(), tensor.shape, strict=True))
+    return (1 + sum(steps)) * tensor.itemsize if tensor.numel() else 0
+
+
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors of one device have a byte in common. Views that interleave do not."""
+
+    def outline(tensor: torch.Tensor) -> Any:  # NumPy works on the addresses, and reads nothing
+        strides = tuple(step * tensor.itemsize for step in tensor.stride())
+        form = {"shape": tuple(tensor.shape), "strides": strides, "typestr": f"V{tensor.itemsize}"}
+        return SimpleNamespace(__array_interface__=form | {"data": (tensor.data_ptr(), True)})
+
+    return bool(a.numel() and b.numel() and np.shares_memory(outline(a), outline(b)))

@@ -6,11 +6,14 @@ The numbers and layouts are those of `cuda.h`.
 """
 
 import ctypes
+import re
 import struct
 import threading
 from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
-from functools import cache
+from ctypes import addressof, byref, c_char_p, c_float, c_int, c_int64, c_uint32, c_uint64, c_void_p
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,12 +23,31 @@ _REGISTERS, _MOST_SHARED_BYTES = 4, 8  # CUfunction_attribute
 _MAP_TYPES = {1: 0, 2: 1}  # CUtensorMapDataType, by the bytes in an element
 _MAP_OPTIONS = (0, 3, 2, 0)  # no interleaving; permute over, and fetch, 128 bytes; fill with zeros
 _MAP_BYTES = 128
+_POINTER = struct.Struct("P").pack  # as bytes, which ctypes passes by address
 _LAUNCH = struct.Struct("3I3IIPPI4x")  # CUlaunchConfig
 # A CUlaunchAttribute that allows programmatic stream serialization.
 _MAY_START_EARLY = (c_uint64 * 9)(6, 1)
-_ATTRIBUTES = ctypes.addressof(_MAY_START_EARLY)
+_ATTRIBUTES = addressof(_MAY_START_EARLY)
 
 _thread = threading.local()
+
+
+class TensorMap(ctypes.Structure):
+    _fields_ = (("opaque", c_uint64 * 16),)
+
+
+def read_struct(header: Path, name: str) -> Any:
+    """The struct `name` of a CUDA header, for ctypes. It has no arrays, and a pointer to a line."""
+    kinds = {"TensorMap": TensorMap, "i64": c_int64, "int": c_int, "float": c_float}
+    body = header.read_text().partition(f"struct {name} {{")[2].partition("\n};")[0]
+    fields: list[tuple[str, Any]] = [
+        (field, c_void_p if pointer else kinds[kind])
+        for kind, pointer, names in re.findall(r"^  (?:const )?(\w+)(\*?) ([\w, ]+);", body, re.M)
+        for field in names.split(", ")
+    ]
+    size = ctypes.sizeof(type(name, (ctypes.Structure,), {"_fields_": fields}))
+    fields.append(("padding", ctypes.c_byte * (-size % 64)))  # to the alignment of a tensor map
+    return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
 
 
 def newest_cuda() -> int:
@@ -45,42 +67,47 @@ class Kernel:
     """It takes one struct, and may start before the kernel before it has ended."""
 
     def __init__(self, module: c_void_p, name: str, threads: int, shared_bytes: int = 0) -> None:
-        self._threads, self._shared_bytes, self._function = threads, shared_bytes, c_void_p()
-        self._launch = _library().cuLaunchKernelEx
-        _call("cuModuleGetFunction", byref(self._function), module, name.encode())
-        _call("cuFuncSetAttribute", self._function, _MOST_SHARED_BYTES, shared_bytes)
-
-    def launch(self, programs: int, stream: int, arguments: bytes) -> None:
-        """Queue it on `stream`, unless there are no programs. Its device must be current."""
-        if not programs:
-            return
-        _enter_context()
-        config = _LAUNCH.pack(
-            programs, 1, 1, self._threads, 1, 1, self._shared_bytes, stream, _ATTRIBUTES, 1
-        )
-        if status := self._launch(config, self._function, byref(c_char_p(arguments)), None):
-            raise _failure("cuLaunchKernelEx", status)
+        self.threads, self.shared_bytes, self.function = threads, shared_bytes, c_void_p()
+        _call("cuModuleGetFunction", byref(self.function), module, name.encode())
+        _call("cuFuncSetAttribute", self.function, _MOST_SHARED_BYTES, shared_bytes)
 
     def require_registers(self, count: int) -> None:
         """Warps that trade registers would wait for ever, if they started with fewer."""
-        _call("cuFuncGetAttribute", byref(found := c_int()), _REGISTERS, self._function)
+        _call("cuFuncGetAttribute", byref(found := c_int()), _REGISTERS, self.function)
         if found.value != count:
             raise RuntimeError(f"a kernel has {found.value} registers, not {count}; {WAY_OUT}")
 
 
+def launch(grids: Sequence[tuple[Kernel, int]], stream: int, arguments: ctypes.Structure) -> None:
+    """Queue each kernel with so many programs, unless that is 0. Their device must be current."""
+    _enter_context()
+    start, pointer = _library().cuLaunchKernelEx, _POINTER(addressof(arguments))
+    for kernel, programs in grids:
+        if programs:
+            config = _configure(programs, kernel.threads, kernel.shared_bytes, stream)
+            if status := start(config, kernel.function, pointer, None):
+                raise _failure("cuLaunchKernelEx", status)
+
+
+@lru_cache(maxsize=1024)
+def _configure(programs: int, threads: int, shared_bytes: int, stream: int) -> bytes:
+    return _LAUNCH.pack(programs, 1, 1, threads, 1, 1, shared_bytes, stream, _ATTRIBUTES, 1)
+
+
 def tensor_map(
     address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
-) -> bytes:
+) -> TensorMap:
     """Describes a tensor to the copy engine, innermost axis first. That one is dense, and the
     `strides` of the others are in bytes."""
     room = ctypes.create_string_buffer(2 * _MAP_BYTES)
-    aligned = byref(room, -ctypes.addressof(room) % _MAP_BYTES)
+    offset = -addressof(room) % _MAP_BYTES
+    aligned = byref(room, offset)
     wide, narrow = c_uint64 * len(shape), c_uint32 * len(shape)
     tensor = (_MAP_TYPES[itemsize], len(shape), c_void_p(address), wide(*shape), wide(*strides))
     every_element = narrow(*[1] * len(shape))
     _enter_context()
     _call("cuTensorMapEncodeTiled", aligned, *tensor, narrow(*box), every_element, *_MAP_OPTIONS)
-    return ctypes.string_at(aligned, _MAP_BYTES)
+    return TensorMap.from_buffer_copy(room, offset)
 
 
 def _enter_context() -> None:

@@ -1,20 +1,11 @@
 """The environment variables that kvgrove obeys. They are read anew on every use."""
 
-import os
-from collections.abc import Callable
+from kvgrove.runtime.internals import variable_reader
 
-
-def _reader(name: str) -> Callable[[], str]:
-    """`os.environ.get` raises and catches for a name that is unset, which takes a microsecond."""
-    environ, key = os.environ, os.environ.encodekey(name)
-    stored = getattr(environ, "_data", None)
-    return lambda: environ.get(name, "") if stored is None or key in stored else ""
-
-
-backend_choice = _reader("KVGROVE_BACKEND")
-_check_indices = _reader("KVGROVE_CHECK_INDICES")
-_hopper = _reader("KVGROVE_HOPPER")
-_triton_interpret = _reader("TRITON_INTERPRET")
+backend_choice = variable_reader("KVGROVE_BACKEND")
+_check_indices = variable_reader("KVGROVE_CHECK_INDICES")
+_hopper = variable_reader("KVGROVE_HOPPER")
+_triton_interpret = variable_reader("TRITON_INTERPRET")
 
 
 def checking_indices() -> bool:

@@ -1,19 +1,16 @@
 """Kernel launch at a fraction of Triton's own dispatch cost."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-import triton
 from triton.runtime import JITFunction
 
-Grid = tuple[int, int, int]
-Start = Callable[[Grid, int, tuple[object, ...]], None]  # the grid, the stream, the arguments
+from kvgrove.runtime import internals
+from kvgrove.runtime.internals import Grid, Start
+from kvgrove.runtime.replay import LaunchCache
 
-_MAX_REMEMBERED = 1024
 _DEFAULT_OPTIONS: dict[str, int] = {"enable_fp_fusion": True}  # off by default from Triton 3.10
-# How a binary's `run` is called is Triton's own affair, so it is used only where it is known.
-_RUN_IS_KNOWN = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
 class Launcher:
@@ -31,7 +28,7 @@ class Launcher:
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
         self._interpreted = not isinstance(kernel, JITFunction)
-        self._starts: dict[Hashable, Start] = {}
+        self._starts: LaunchCache[Start] = LaunchCache()
 
     def __call__(
         self,
@@ -52,7 +49,7 @@ class Launcher:
             self.kernel[grid](*tensors, *scalars, *layout)
             return None
         index = device.index
-        if index != torch.cuda.current_device():
+        if index != internals.current_device():
             with torch.cuda.device(index):
                 return self(device, grid, tensors, scalars, layout, **options)
 
@@ -65,26 +62,8 @@ class Launcher:
             *[pointer and pointer % 16 for pointer in pointers],
         )
         if (start := self._starts.get(key)) is not None:
-            start(grid, torch._C._cuda_getCurrentRawStream(index), (*pointers, *scalars, *layout))
+            start(grid, internals.current_stream(index), (*pointers, *scalars, *layout))
             return start
-        if len(self._starts) >= _MAX_REMEMBERED:
-            self._starts.clear()
         binary = self.kernel[grid](*tensors, *scalars, *layout, **_DEFAULT_OPTIONS | options)
-        start = self._starts[key] = _starter(binary)
+        self._starts.keep(key, start := internals.triton_starter(binary))
         return start
-
-
-def _starter(binary: Any) -> Start:
-    """Triton describes each launch for profilers even when none listens. This does not."""
-    settings = triton.knobs.runtime
-
-    def start(grid: Grid, stream: int, arguments: tuple[object, ...]) -> None:
-        before, after = settings.launch_enter_hook, settings.launch_exit_hook
-        listening = getattr(before, "calls", before) or getattr(after, "calls", after)
-        if _RUN_IS_KNOWN and not listening:
-            function, metadata = binary.function, binary.packed_metadata
-            binary.run(*grid, stream, function, metadata, None, None, None, *arguments)
-        else:
-            binary[grid](*arguments, stream=stream)
-
-    return start

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
-from triton.runtime.cache import get_cache_manager
 
-from kvgrove.runtime import driver
+from kvgrove.runtime import driver, internals
 
 
 class Binary(NamedTuple):
@@ -36,7 +35,7 @@ def compile_source(main: Path, generated: Mapping[str, str], architecture: str) 
     options = [f"-arch={architecture}", "-std=c++17", "-default-device", "-fmad=false"]
     options += ["-Xptxas=-v", *["--no-cache"] * (_compiler_version() >= (12, 9))]
     key = sha256(repr((sources, options, _compiler_version())).encode()).hexdigest()
-    cache = get_cache_manager(key)
+    cache = internals.triton_cache(key)
     if (cubin := cache.get_file("nvrtc.cubin")) and (report := cache.get_file("nvrtc.log")):
         return Binary(Path(cubin).read_bytes(), Path(report).read_text())
     binary = _compile(sources, options)

@@ -9,7 +9,8 @@ from torch import Tensor
 from kvgrove.runtime.environment import backend_choice, checking_indices
 
 if TYPE_CHECKING:
-    from kvgrove.runtime.launch import Grid, Launcher, Start
+    from kvgrove.runtime.internals import Grid, Start
+    from kvgrove.runtime.launch import Launcher
 
 Arguments = TypeVarTuple("Arguments")
 

@@ -22,7 +22,7 @@ from tests.attn.scenes import Model, make_scene, ragged_batches, samples
 if sys.platform != "linux":
     pytest.skip("needs NVRTC", allow_module_level=True)
 
-from kvgrove.attn.backends.hopper import launch as hopper
+from kvgrove.attn.backends.hopper import backend, compile
 from kvgrove.attn.backends.triton import launch
 from kvgrove.runtime import driver, nvrtc
 
@@ -51,7 +51,7 @@ def device(kernels, monkeypatch):
     """Plans are made for Hopper's kernel, whether or not it can run."""
     monkeypatch.setattr(planner, "describe_gpu", lambda _: SMALL_HOPPER)
     if kernels.type == "cuda" and not gpus.describe_gpu(kernels).hopper:
-        monkeypatch.setattr(hopper, "suits", lambda *_: False)
+        monkeypatch.setattr(backend, "supports", lambda *_: False)
     return kernels
 
 
@@ -60,7 +60,7 @@ def gpu(device, monkeypatch):
     """Only Hopper's kernel may run."""
     if not gpus.describe_gpu(device).hopper:
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.delattr(launch, "attend")
+    monkeypatch.delattr(launch, "TritonLaunch")
     return device
 
 
@@ -71,17 +71,17 @@ def variant_for(model):
     widths = (model.dim - (model.rope or 0), model.rope or model.v_dim or model.dim)
     sinks = model.dtype if model.sinks else None
     stored = model.fp8 or model.dtype
-    return hopper.Variant(spec, model.dtype, stored, widths, bool(model.softcap), sinks)
+    return compile.Variant(spec, model.dtype, stored, widths, bool(model.softcap), sinks)
 
 
 @every_model
 def test_it_compiles_and_fits_with_its_products_asynchronous(model):
     variant = variant_for(model)
-    report = hopper.build(variant).report
+    report = compile.build(variant).report
     (attending,) = (part for part in report.split("Compiling entry") if "attend_items" in part)
     assert "Used 168 registers" in attending  # which its groups of warps then trade
     assert not re.search("warning|Performance Loss", report), report
-    assert hopper.constants(variant)["STAGES"] >= 2
+    assert compile.constants(variant)["STAGES"] >= 2
     if model in USUAL.values():
         assert " 0 bytes spill stores" in attending
 

@@ -1,14 +1,16 @@
-"""The backends, which follow a plan. The first one that can do something does it."""
+"""The backends, which follow a plan. `base.py` has their interface."""
 
 from kvgrove.attn.backends import reference
-from kvgrove.attn.backends.hopper import backend as hopper
-from kvgrove.attn.backends.triton import backend as triton
+from kvgrove.attn.backends.base import Backend
+from kvgrove.attn.backends.hopper import backend as hopper_backend
+from kvgrove.attn.backends.triton import backend as triton_backend
 from kvgrove.attn.plan.spec import HeadShape, PlanOptions, TileConfig
 from kvgrove.runtime.gpu import Gpu
 
-BACKENDS = (hopper, triton, reference)
+# The first one that can do something does it.
+BACKENDS: tuple[Backend, ...] = (hopper_backend, triton_backend, reference)
 
 
 def tile_configs(heads: HeadShape, options: PlanOptions, gpu: Gpu | None) -> tuple[TileConfig, ...]:
-    """A wide config, which suits any batch, and perhaps a narrow one."""
+    """Those of the backend that a plan is made for."""
     return next(filter(None, (each.tile_configs(heads, options, gpu) for each in BACKENDS)))

@@ -1,8 +1,9 @@
 """`Plan`, which users hold, and `PlanData`, which is inside it."""
 
-from collections.abc import Hashable
+import struct
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,11 @@ from kvgrove.attn.plan.tables import (
     HEADER_WIDTH,
     PlanLayout,
 )
-from kvgrove.attn.repeats import Repeat
+from kvgrove.runtime import internals
+from kvgrove.runtime.replay import LaunchCache
+
+_RECORDS = (HeadShape, PlanOptions, TileConfig, PlanLayout)
+_NUMBERS = struct.Struct(f"{sum(len(kind._fields) for kind in _RECORDS)}q")
 
 
 @dataclass(frozen=True)
@@ -42,23 +47,23 @@ class PlanData:
         self.devices = devices  # where a call's tensors may be
         self.stream = 0  # that the buffer was allocated on
         if buffer.is_cuda:
-            self.stream = torch._C._cuda_getCurrentRawStream(buffer.get_device())
+            self.stream = internals.current_stream(buffer.get_device())
         self.describe(layout, stats)
 
     def describe(self, layout: PlanLayout, stats: PlanStats | None) -> None:
         """Say what the buffer now holds. There are no `stats` if only the GPU knows them."""
         self.layout, self.stats = layout, stats
-        self.launches: dict[Hashable, Repeat] = {}
+        self.launches: LaunchCache[Any] = LaunchCache()  # which `dispatch` fills
         # As a tensor, these numbers can change without making torch.compile start again.
         heads, options, config = self.spec
-        numbers = heads + options + config + layout
-        self.numbers = torch.from_numpy(np.fromiter(numbers, np.int64, len(numbers)))
+        numbers = _NUMBERS.pack(*heads, *options, *config, *layout)
+        self.numbers = torch.frombuffer(bytearray(numbers), dtype=torch.int64)
 
     @classmethod
     def restore(cls, buffer: torch.Tensor, numbers: torch.Tensor) -> "PlanData":
         """The plan that these two tensors came from."""
-        values, kinds = iter(numbers.tolist()), (HeadShape, PlanOptions, TileConfig, PlanLayout)
-        heads, options, config, layout = (list(islice(values, len(k._fields))) for k in kinds)
+        values = iter(numbers.tolist())
+        heads, options, config, layout = (list(islice(values, len(k._fields))) for k in _RECORDS)
         spec = PlanSpec(HeadShape(*heads), PlanOptions(*options), TileConfig(*config))
         plan = cls(spec, PlanLayout(*layout), buffer, (buffer.device, torch.device("cpu")))
         plan.stream = -1  # unknown
@@ -67,7 +72,7 @@ class PlanData:
     def buffer_for(self, device: torch.device) -> torch.Tensor:
         """The buffer, safe to read on the current stream even if the plan is freed first."""
         buffer = self.buffer.to(device)
-        if buffer.is_cuda and torch._C._cuda_getCurrentRawStream(device.index) != self.stream:
+        if buffer.is_cuda and internals.current_stream(device.index) != self.stream:
             buffer.record_stream(torch.cuda.current_stream(device))
         return buffer
 

@@ -1,44 +1,31 @@
 """The portable backend: Triton kernels, for any GPU and for Triton's interpreter."""
 
-from kvgrove.attn.plan.limits import MAX_HEAD_DIM
-from kvgrove.attn.plan.spec import NARROW_BLOCK_M, HeadShape, PlanOptions, TileConfig
+from kvgrove.attn.backends.base import AttentionArgs, Launch, State
+from kvgrove.attn.backends.triton.configs import wide_and_narrow
+from kvgrove.attn.plan.plan import PlanData
+from kvgrove.attn.plan.spec import HeadShape, PlanOptions, TileConfig
+from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.gpu import Gpu
-
-# For merges of up to so many partials: the floats that one program merges, and the partials that
-# it loads at once.
-MERGE_SHAPES = {2: (2048, 2), 8: (512, 4), 24: (256, 16), 2**30: (128, 32)}
 
 
 def tile_configs(heads: HeadShape, options: PlanOptions, gpu: Gpu | None) -> tuple[TileConfig, ...]:
     if gpu is None:
         return ()
-    wide, narrow = _wide_and_narrow(heads.padded_dim, gpu)
+    wide, narrow = wide_and_narrow(heads.padded_dim, gpu)
     return (wide,) if options.deterministic or heads.group > narrow.block_m else (wide, narrow)
 
 
-def _wide_and_narrow(padded_dim: int, gpu: Gpu) -> tuple[TileConfig, TileConfig]:
-    """The wide one is Hopper's smallest matrix instruction.
+def supports(args: AttentionArgs, plan: PlanData) -> bool:
+    return uses_triton(args.q.device)
 
-    GPUs with less shared memory take shorter KV tiles. Any config must also fit it in float32.
-    """
-    roomy = gpu.shared_bytes >= 228 * 1024
-    if padded_dim > MAX_HEAD_DIM:
-        narrow = TileConfig(
-            NARROW_BLOCK_M, 32 if roomy else 16, stages=3, resident=2 if roomy else 1
-        )
-        return TileConfig(64, 32, stages=3, warps=8) if roomy else narrow, narrow
-    block_n = min((8192 if roomy else 4096) // padded_dim, 64)
 
-    def fit(block_m: int, most_resident: int) -> TileConfig:
-        if (
-            block_m == 64 and roomy
-        ):  # an asynchronous product holds its stage for one more iteration
-            elements = (block_m + 6 * block_n) * padded_dim
-        else:  # the probabilities pass through shared memory
-            elements = (block_m + 4 * block_n) * padded_dim + block_m * block_n
-        resident = min(max(gpu.shared_bytes // (2 * elements + 1024), 1), most_resident)
-        return TileConfig(block_m, block_n, stages=3, resident=resident)
+def prepare(args: AttentionArgs, plan: PlanData) -> Launch:
+    from kvgrove.attn.backends.triton.launch import TritonLaunch
 
-    wide_block_m = 64 if 512 * padded_dim <= gpu.shared_bytes else 32
-    wide = fit(wide_block_m, most_resident=3 if padded_dim <= 64 else 2)  # as registers allow
-    return wide, fit(NARROW_BLOCK_M, most_resident=4)
+    return TritonLaunch(args, plan).run
+
+
+def merge_states(a: State, b: State, merged: State) -> None:
+    from kvgrove.attn.backends.triton.launch import merge_states
+
+    merge_states(a, b, merged)

@@ -1,21 +1,30 @@
-"""Attention and merging on the Triton backend. The arguments are already checked."""
+"""Configures and launches the Triton kernels."""
 
+from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from kvgrove.attn.args import Call
-from kvgrove.attn.backends.triton.backend import MERGE_SHAPES
+from kvgrove.attn.backends.base import (
+    AttentionArgs,
+    KernelLaunch,
+    State,
+    keep_if_capturing,
+    stride_and_number,
+)
+from kvgrove.attn.backends.triton.configs import MERGE_SHAPES, adapt
 from kvgrove.attn.backends.triton.kernels.attend import attend_items
 from kvgrove.attn.backends.triton.kernels.merge import merge_pairs, merge_partials
 from kvgrove.attn.plan.plan import PlanData
-from kvgrove.attn.plan.spec import NARROW_BLOCK_M, NO_WINDOW, PlanSpec, TileConfig, padded_width
+from kvgrove.attn.plan.spec import NARROW_BLOCK_M, NO_WINDOW, PlanSpec, padded_width
 from kvgrove.attn.plan.tables import fragment_tokens, partial_width
-from kvgrove.attn.repeats import Addresses, Repeat
+from kvgrove.cache.fp8 import as_bytes
 from kvgrove.cache.kernels.rows import FP8_NAMES
 from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.gpu import Gpu, describe_gpu
+from kvgrove.runtime.internals import Start
 from kvgrove.runtime.launch import Launcher
 
 _attend_items = Launcher(attend_items)
@@ -24,6 +33,7 @@ _merge_pairs = Launcher(merge_pairs)
 
 _REGISTERS = 65536  # in a multiprocessor
 
+P = TypeVar("P")  # a tensor, or its address
 Form = tuple[int, tuple[int, ...]]  # a cache's width and strides
 
 
@@ -43,8 +53,8 @@ class Constants(NamedTuple):
     capped: bool
     windowed: bool
     deterministic: bool
-    fixed: bool  # whether programs follow chains and trust no index, as in a fixed launch
-    sliced: bool  # whether several programs share the lanes of a band
+    fixed: bool  # whether programs follow work lists and trust no index, as in a fixed launch
+    sliced: bool  # whether several programs share a query tile
     block_m: int
     heads_per_program: int
     programs_per_group: int
@@ -76,79 +86,89 @@ class PairConstants(NamedTuple):
     vectors: int  # that one program merges
 
 
-def attend(call: Call, plan: PlanData) -> Repeat | None:
-    """Returns how to make the same launches on other tensors. The scale must be positive."""
-    q, k, v, q_pe, k_pe, scale, softcap, sinks, k_scale, v_scale, out, lse = call
-    device, layout, tokens = q.device, plan.layout, q.shape[0]
-    gpu = describe_gpu(device)
-    forms = [None if each is None else _form(each) for each in (k, v, k_pe)]
-    constants, merging, compiling = _configure(
-        plan.spec,
-        gpu,
-        q.itemsize,
-        k.dtype,
-        bool(softcap),
-        bool(layout.fixed),
-        *forms,
+class TritonLaunch(KernelLaunch):
+    """`attend_items`, then `merge_partials`."""
+
+    def __init__(self, args: AttentionArgs, plan: PlanData) -> None:
+        super().__init__(args, plan)
+        q, caches, layout, tokens = args.q, args.caches, plan.layout, args.q.shape[0]
+        kind = (q.itemsize, args.k.dtype, args.mla, bool(args.softcap), bool(layout.fixed))
+        constants, merging, self._options = _configure(
+            plan.spec, describe_gpu(self.device), *kind, *map(_form, caches)
+        )
+        blocks = min(2**31 - 1, *[each.shape[0] for each in caches])
+        lse_stride = constants.q_heads if args.return_lse else 0
+        k_stride, k_scale = stride_and_number(args.k_scale)
+        v_stride, v_scale = stride_and_number(args.v_scale)
+
+        slices = plan.spec.config.block_m // constants.block_m
+        self._grid = (layout.workers * constants.programs_per_item, slices, 1)
+        self._scalars = (
+            *(layout.queries_at, layout.kv_tiles_at, tokens, blocks, lse_stride),
+            *(k_stride, v_stride, k_scale, v_scale, args.scale, args.softcap or 1.0),
+        )
+        q_pe_strides = None if args.q_pe is None else args.q_pe.stride()
+        self._layout = (q.stride(), q_pe_strides, args.out_strides, constants)
+
+        depth = plan.merge_depth(tokens)
+        floats, unroll = next(shape for most, shape in MERGE_SHAPES.items() if depth <= most)
+        heads = max(floats // padded_width(constants.v_dim), 1)
+        self._merge_grid = (min(layout.merges, tokens), -(-constants.q_heads // heads), 1)
+        merges = (layout.merges_at, layout.sources_at, layout.merges)
+        self._merge_scalars = (*merges, tokens, lse_stride, v_stride, v_scale)
+        self._merge_layout = (args.out_strides, merging, heads, unroll)
+        self._attend: Start | None = None
+        self._merge: Start | None = None
+
+    def run(self, args: AttentionArgs, plan: PlanData, out: Tensor, lse: Tensor | None) -> None:
+        if self._attend is not None:
+            return KernelLaunch.run(self, args, plan, out, lse)
+        # Triton needs tensors to find a binary, and its interpreter always does.
+        device, partials = self.device, out.new_empty(self.partial_bytes // 4, dtype=torch.float32)
+        if out.is_cuda:
+            keep_if_capturing(args, plan)
+        buffer, lse = plan.buffer_for(device), partials if lse is None else lse
+        attending, merging = _pointers(args, buffer, out, lse, partials, as_bytes)
+        attend = _attend_items(
+            device, self._grid, attending, self._scalars, self._layout, **self._options
+        )
+        options = {name: self._options[name] for name in ("launch_pdl", "enable_fp_fusion")}
+        self._merge = _merge_partials(
+            device, self._merge_grid, merging, self._merge_scalars, self._merge_layout, **options
+        )
+        self._attend = attend
+
+    def start(
+        self, args: AttentionArgs, plan: int, out: int, lse: int, partials: int, stream: int
+    ) -> None:
+        attending, merging = _pointers(args, plan, out, lse or partials, partials, Tensor.data_ptr)
+        if self._attend is not None:
+            self._attend(self._grid, stream, attending + self._scalars + self._layout)
+        if self._merge is not None:
+            arguments = merging + self._merge_scalars + self._merge_layout
+            self._merge(self._merge_grid, stream, arguments)
+
+
+def _pointers(
+    args: AttentionArgs, plan: P, out: P, lse: P, partials: P, at: Callable[[Tensor], P]
+) -> tuple[tuple[P | None, ...], tuple[P | None, ...]]:
+    """The leading arguments of the two kernels, with each tensor in the form that `at` gives it.
+
+    An absent LSE or scale points to the partials, so that its absence needs no binary of its own.
+    """
+    q, k, v = at(args.q), at(args.k), None if args.v is None else at(args.v)
+    q_pe, k_pe = (None, None) if args.q_pe is None else (at(args.q_pe), at(args.k_pe))
+    sinks = None if args.sinks is None else at(args.sinks)
+    k_scales = at(args.k_scale) if hasattr(args.k_scale, "data_ptr") else partials
+    v_scales = at(args.v_scale) if hasattr(args.v_scale, "data_ptr") else partials
+    return (
+        (q, k, v, q_pe, k_pe, out, lse, partials, sinks, k_scales, v_scales, plan),
+        (partials, out, lse, sinks, v_scales, plan),
     )
-    blocks = min(each.shape[0] for each in (k, v, k_pe) if each is not None)
-    if constants.fp8:
-        k = k.view(torch.uint8)
-        v, k_pe = (None if each is None else each.view(torch.uint8) for each in (v, k_pe))
-    buffer = plan.buffer_for(device)
-    partial = torch.empty(
-        layout.partials * constants.partial_width, dtype=torch.float32, device=device
-    )
-
-    # What is absent points to the scratch space, so that its absence needs no binary of its own.
-    lse, lse_stride = (partial, 0) if lse is None else (lse, constants.q_heads)
-    k_scales, v_scales = (partial if s.tensor is None else s.tensor for s in (k_scale, v_scale))
-    slices = plan.spec.config.block_m // constants.block_m
-    grid = (layout.workers * constants.programs_per_item, slices, 1)
-    tensors = (q, k, v, q_pe, k_pe, out, lse, partial, sinks, k_scales, v_scales, buffer)
-    sizes = (layout.queries_at, layout.kv_tiles_at, tokens, min(blocks, 2**31 - 1), lse_stride)
-    scales = (k_scale.stride, v_scale.stride, k_scale.number, v_scale.number, scale, softcap or 1.0)
-    strides = (q.stride(), None if q_pe is None else q_pe.stride(), out.stride(), constants)
-    start_attend = _attend_items(device, grid, tensors, sizes + scales, strides, **compiling)
-
-    depth = plan.merge_depth(tokens)
-    floats, unroll = next(config for most, config in MERGE_SHAPES.items() if depth <= most)
-    heads = max(floats // padded_width(constants.v_dim), 1)
-    merge_grid = (min(layout.merges, tokens), -(-constants.q_heads // heads), 1)
-    merges = (layout.merges_at, layout.sources_at, layout.merges)
-    scalars = (*merges, tokens, lse_stride, v_scale.stride, v_scale.number)
-    merge_layout = (out.stride(), merging, heads, unroll)
-    start_merge = _merge_partials(
-        device,
-        merge_grid,
-        (partial, out, lse, sinks, v_scales, buffer),
-        scalars,
-        merge_layout,
-        launch_pdl=constants.overlap,
-        enable_fp_fusion=False,
-    )
-    if start_attend is None:
-        return None
-    rest, merge_rest = sizes + scales + strides, scalars + merge_layout
-
-    def start(at: Addresses, stream: int) -> None:
-        start_attend(grid, stream, at + rest)
-        if start_merge is not None:
-            *_, out, lse, partial, sinks, _, v_scales, plan = at
-            merged = (partial, out, lse, sinks, v_scales, plan)
-            start_merge(merge_grid, stream, merged + merge_rest)
-
-    return Repeat.of(start, q, out, partial)
 
 
-def merge(
-    out_a: torch.Tensor,
-    lse_a: torch.Tensor,
-    out_b: torch.Tensor,
-    lse_b: torch.Tensor,
-    out: torch.Tensor,
-    lse: torch.Tensor,
-) -> None:
+def merge_states(a: State, b: State, merged: State) -> None:
+    (out_a, lse_a), (out_b, lse_b), (out, lse) = a, b, merged
     _, heads, head_dim = out.shape
     constants = PairConstants(heads, head_dim, vectors=max(2048 // padded_width(head_dim), 1))
     _merge_pairs(
@@ -160,7 +180,7 @@ def merge(
     )
 
 
-def _form(cache: torch.Tensor) -> Form:
+def _form(cache: Tensor) -> Form:
     """The stride of a lone head is never used, so it must not cause a compile."""
     (_, _, heads, width), (block, token, head, element) = cache.shape, cache.stride()
     return width, (block, token, head if heads > 1 else 0, element)
@@ -172,16 +192,16 @@ def _configure(
     gpu: Gpu,
     itemsize: int,
     stored: torch.dtype,
+    mla: bool,
     capped: bool,
     fixed: bool,
     k: Form,
-    v: Form | None,
-    pe: Form | None,
+    second: Form = (0, ()),
 ) -> tuple[Constants, MergeConstants, dict[str, int]]:
     """The kernels' constants, and the compiler's options for `attend_items`."""
     heads, options, config = spec
-    v, pe = v or k, pe or (0, ())
-    config = _adapt(config, itemsize, wide_values=padded_width(v[0]) > heads.padded_dim)
+    v, pe = (k, second) if mla else (second, (0, ()))
+    config = adapt(config, itemsize, wide_values=padded_width(v[0]) > heads.padded_dim)
     constants = Constants(
         heads.q_heads,
         heads.group,
@@ -215,12 +235,3 @@ def _configure(
     }
     merging = MergeConstants._make(getattr(constants, name) for name in MergeConstants._fields)
     return constants, merging, compiling
-
-
-def _adapt(config: TileConfig, itemsize: int, wide_values: bool) -> TileConfig:
-    """A plan's shape is meant for 16-bit values, no wider than the keys. Others need more room."""
-    if config.hopper:  # whose slices skip steps, and so have no pipeline
-        return config._replace(stages=1, resident=1, warps=8 if itemsize == 4 else 4)
-    if itemsize == 4:  # which has no matrix unit to feed
-        return config._replace(stages=1, resident=1, warps=8)
-    return config._replace(stages=2, resident=1) if wide_values else config
