@@ -1,5 +1,6 @@
 """The one route of a call: what later layers skip, what they must not, and what autograd hears."""
 
+import pickle
 import weakref
 from dataclasses import replace
 
@@ -82,6 +83,13 @@ def test_out_may_not_overlap_a_cache_even_in_a_later_layer(device, model, cache)
     with pytest.raises(ValueError, match="out must not overlap the caches"):
         scene.run(plan, out=inside)
     torch.testing.assert_close(getattr(scene, cache), before, atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_plan_that_has_been_used_can_be_pickled(device):
+    scene = small_scene(device)
+    plan = scene.plan()
+    expected = scene.run(plan)
+    assert all(map(torch.equal, scene.run(pickle.loads(pickle.dumps(plan))), expected))
 
 
 def test_out_may_interleave_with_the_caches(device):

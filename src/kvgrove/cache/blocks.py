@@ -16,7 +16,7 @@ from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import check_int, check_writable
 from kvgrove.runtime.compiled import writing
 from kvgrove.runtime.environment import interpreting
-from kvgrove.runtime.repeat import Launch, Repeatable
+from kvgrove.runtime.replay import Launch, Replayable
 from kvgrove.runtime.uploads import capturing
 
 BlockMapping = (
@@ -65,7 +65,7 @@ _copy_op = custom_op(
 )
 
 
-@Repeatable
+@Replayable
 def _copy_within(
     block_mapping: BlockMapping, layers: int, _addresses: tuple[int, ...], *caches: Tensor
 ) -> Launch | None:
@@ -133,13 +133,13 @@ _swap_op = custom_op(
 )
 
 
-@Repeatable
+@Replayable
 def _copy_between(
     mapping: BlockMapping, _places: object, src: Tensor, dst: Tensor, block_size_in_bytes: object
 ) -> Launch | None:
     _check_cache("src", src, written=False)
     _check_cache("dst", dst, written=True)
-    if isinstance(block_size_in_bytes, Tensor):  # a repeated call would not see its value change
+    if isinstance(block_size_in_bytes, Tensor):  # a replay would not see its value change
         raise TypeError("block_size_in_bytes must be an integer, got a tensor")
     if block_size_in_bytes is not None:
         size = check_int("block_size_in_bytes", block_size_in_bytes, 1)

@@ -18,7 +18,7 @@ from kvgrove.cache.transfer import check_tokens, gather, write
 from kvgrove.runtime.autograd import refuse_backward
 from kvgrove.runtime.checks import check_tensor, check_writable
 from kvgrove.runtime.compiled import writing
-from kvgrove.runtime.repeat import Launch, Repeatable
+from kvgrove.runtime.replay import Launch, Replayable
 
 _KEY_VALUE = ("key", "value")
 
@@ -122,7 +122,7 @@ def gather_cached_kv(
     refuse_backward("gather_cached_kv", (key_cache, value_cache, k_scale, v_scale), (key, value))
 
 
-@Repeatable
+@Replayable
 def _write(
     key: Tensor,
     value: Tensor,
@@ -141,7 +141,7 @@ def _write(
     return write(key, value, cache, slots, encoding)
 
 
-@Repeatable
+@Replayable
 def _write_mla(
     kv_c: Tensor,
     k_pe: Tensor,
@@ -160,7 +160,7 @@ def _write_mla(
     return write(kv_c, k_pe, cache, slots, encoding)
 
 
-@Repeatable
+@Replayable
 def _gather(
     key: Tensor,
     value: Tensor,

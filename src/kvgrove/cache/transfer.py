@@ -7,7 +7,7 @@ from kvgrove.cache.fp8 import Encoding, as_bytes, decode, encode
 from kvgrove.cache.layouts import CACHE_DTYPES, Cache, CacheLayout, Names, PageTable
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import check_tensor
-from kvgrove.runtime.repeat import Launch
+from kvgrove.runtime.replay import Launch
 
 
 def check_tokens(names: Names, key: Tensor, value: Tensor, cache: Cache, count: int) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from kvgrove.cache.indices import INDEX_DTYPES
 from kvgrove.rope.rotation import Pairing
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_tensor, check_writable
+from kvgrove.runtime.internals import assert_on_device
 from kvgrove.runtime.uploads import capturing
 
 
@@ -70,7 +71,7 @@ def check_switch(positions: Tensor, switch: int) -> None:
         "length, unless the module is built with max_model_len"
     )
     if capturing(positions.device):
-        torch._assert_async(positions.max() < switch, message)
+        assert_on_device(positions.max() < switch, message)
     elif (largest := int(positions.max())) >= switch:
         raise ValueError(f"{message}; got {largest:,}")
 

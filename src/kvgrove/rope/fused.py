@@ -15,7 +15,7 @@ from kvgrove.runtime.autograd import refuse_backward
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_float, check_tensor
 from kvgrove.runtime.compiled import writing
-from kvgrove.runtime.repeat import Launch, Repeatable
+from kvgrove.runtime.replay import Launch, Replayable
 
 
 def rope_and_cache(
@@ -58,7 +58,7 @@ def rope_and_cache(
     return query, key
 
 
-@Repeatable
+@Replayable
 def _rotate_and_write(
     positions: Tensor,
     waves: Tensor,
@@ -97,7 +97,7 @@ def _rotate_and_write(
     if k_norm_weight is not None:
         check_tensor("k_norm_weight", k_norm_weight, (size,), FLOAT_DTYPES, device)
         k_norm_weight = k_norm_weight.contiguous()
-    if isinstance(eps, Tensor):  # a repeated call would not see its value change
+    if isinstance(eps, Tensor):  # a replay would not see its value change
         raise TypeError("eps must be a number, got a tensor")
     if (eps := check_float("eps", eps)) < 0:
         raise ValueError(f"eps must be 0 or more, got {eps}")

@@ -24,7 +24,7 @@ from kvgrove.cache.layouts import Cache, row_strides
 from kvgrove.rope.rotation import NO_NORM, Norm, Pairing
 from kvgrove.runtime.kernels import INTERPRETED, narrow
 from kvgrove.runtime.launch import Launcher
-from kvgrove.runtime.repeat import Launch
+from kvgrove.runtime.replay import Launch
 from kvgrove.runtime.scalars import padded
 
 TILE_ELEMENTS = 2048

@@ -11,7 +11,7 @@ from kvgrove.rope.rotation import Pairing, cos_sin, rotate_in_place_torch, rotat
 from kvgrove.runtime.autograd import needs_grad, overwrite
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.compiled import writing
-from kvgrove.runtime.repeat import Launch, Repeatable
+from kvgrove.runtime.replay import Launch, Replayable
 from kvgrove.runtime.uploads import capturing
 
 Rotated = tuple[Tensor, Tensor | None]
@@ -142,7 +142,7 @@ class RotaryEmbedding(torch.nn.Module):
         return table
 
 
-@Repeatable
+@Replayable
 def _rotate(
     positions: Tensor, waves: Tensor, query: Tensor, key: Tensor | None, pairing: Pairing
 ) -> Launch | None:

@@ -5,9 +5,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
+
+from kvgrove.runtime import internals
+from kvgrove.runtime.internals import CreationMeta, base_of
 
 _FROZEN_VIEWS = (CreationMeta.MULTI_OUTPUT_NODE, CreationMeta.NO_GRAD_MODE)
 
@@ -53,7 +55,7 @@ def overwrite(tensor: Tensor, value: Tensor) -> Tensor:
 
 def _is_parameter(tensor: Tensor) -> bool:
     """Whether `tensor` is a leaf that wants a gradient, or a view of one: it takes no history."""
-    return tensor.requires_grad and (tensor if tensor._base is None else tensor._base).is_leaf
+    return tensor.requires_grad and (tensor if base_of(tensor) is None else base_of(tensor)).is_leaf
 
 
 def _thawed(tensor: Tensor) -> Tensor:
@@ -61,11 +63,11 @@ def _thawed(tensor: Tensor) -> Tensor:
 
     Autograd denies that to views from `split` and `unbind`, and to those made under `no_grad`.
     """
-    if tensor._base is None or _get_creation_meta(tensor) not in _FROZEN_VIEWS:
+    if base_of(tensor) is None or internals.get_creation_meta(tensor) not in _FROZEN_VIEWS:
         return tensor
     if tensor.output_nr:
-        return tensor._base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    _set_creation_meta(tensor, CreationMeta.DEFAULT)
+        return base_of(tensor).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    internals.set_creation_meta(tensor, CreationMeta.DEFAULT)
     return tensor
 
 
@@ -73,11 +75,11 @@ def _thaw(*tensors: Tensor) -> None:
     """Have the caller's own objects follow the write. Compiled code has none."""
     for tensor in () if is_compiling() else tensors:
         if (fresh := _thawed(tensor)) is not tensor:
-            torch._C._swap_tensor_impl(tensor, fresh)
+            internals.swap_impl(tensor, fresh)
 
 
 def _root(tensor: Tensor) -> Tensor:
-    base = tensor._base
+    base = base_of(tensor)
     return base if base is not None and base.requires_grad else tensor
 
 

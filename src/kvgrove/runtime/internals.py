@@ -6,9 +6,11 @@ Each saves microseconds in every layer, or has no public form. Those of PyTorch'
 
 import os
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch._C import _autograd
 
 Grid = tuple[int, int, int]
 Start = Callable[[Grid, int, tuple[object, ...]], None]  # the grid, the stream, the arguments
@@ -23,6 +25,14 @@ current_stream: Callable[[int], int] = _of_cuda_builds("_cuda_getCurrentRawStrea
 # So many bytes for a stream, from PyTorch's allocator, without the cost of a tensor.
 allocate: Callable[[int, int], int] = _of_cuda_builds("_cuda_cudaCachingAllocator_raw_alloc")
 free: Callable[[int], None] = _of_cuda_builds("_cuda_cudaCachingAllocator_raw_delete")
+
+assert_on_device = torch._assert_async  # which waits for nothing
+
+# How autograd sees views.
+base_of: Callable[[torch.Tensor], Any] = attrgetter("_base")
+swap_impl = torch._C._swap_tensor_impl
+CreationMeta = _autograd.CreationMeta
+get_creation_meta, set_creation_meta = _autograd._get_creation_meta, _autograd._set_creation_meta
 
 # What is behind scaled_dot_product_attention. Unlike that, it also returns the LSE.
 flash_attention_on_cpu = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)

@@ -1,5 +1,7 @@
 """The backends, which follow a plan. `base.py` has their interface."""
 
+from functools import lru_cache
+
 from kvgrove.attn.backends import reference
 from kvgrove.attn.backends.base import Backend
 from kvgrove.attn.backends.hopper import backend as hopper_backend
@@ -11,6 +13,7 @@ from kvgrove.runtime.gpu import Gpu
 BACKENDS: tuple[Backend, ...] = (hopper_backend, triton_backend, reference)
 
 
+@lru_cache(maxsize=256)
 def tile_configs(heads: HeadShape, options: PlanOptions, gpu: Gpu | None) -> tuple[TileConfig, ...]:
     """Those of the backend that a plan is made for."""
     return next(filter(None, (each.tile_configs(heads, options, gpu) for each in BACKENDS)))

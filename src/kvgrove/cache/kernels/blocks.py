@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgrove.runtime.launch import Launcher
-from kvgrove.runtime.repeat import Launch
+from kvgrove.runtime.replay import Launch
 from kvgrove.runtime.scalars import padded
 
 TILE_BYTES = 8192

@@ -18,7 +18,7 @@ from kvgrove.cache.kernels.rows import (
 from kvgrove.cache.layouts import Cache, PageTable, row_strides
 from kvgrove.runtime.kernels import narrow
 from kvgrove.runtime.launch import Launcher
-from kvgrove.runtime.repeat import Launch
+from kvgrove.runtime.replay import Launch
 from kvgrove.runtime.scalars import padded
 
 TILE_ELEMENTS = 2048  # of K or V, whichever is wider

@@ -12,7 +12,7 @@ from kvgrove.compat.flashinfer._layout import PagedKVCache, as_pair, split_cache
 from kvgrove.compat.flashinfer._ragged import get_batch_indices_positions, get_seq_lens
 from kvgrove.runtime.autograd import refuse_backward
 from kvgrove.runtime.checks import check_tensor
-from kvgrove.runtime.repeat import Launch, Repeatable
+from kvgrove.runtime.replay import Launch, Replayable
 
 __all__ = [
     "append_paged_kv_cache",
@@ -61,7 +61,7 @@ def append_paged_mla_kv_cache(
     refuse_backward("append_paged_mla_kv_cache", (append_ckv, append_kpe), (ckv_cache, kpe_cache))
 
 
-@Repeatable
+@Replayable
 def _append(
     key: Tensor,
     value: Tensor,

@@ -9,23 +9,24 @@ import kvgrove as kg
 from kvgrove import cache_ops
 from kvgrove.cache import blocks, transfer
 from kvgrove.rope import fused, module
+from kvgrove.runtime import internals
 from kvgrove.runtime.launch import Launcher
-from kvgrove.runtime.repeat import Repeatable
+from kvgrove.runtime.replay import LaunchCache, Replayable
 from tests.cache.calls import OPS, typical_call
 
 
 @pytest.fixture(scope="module")
-def repeatables():
-    return [each for each in gc.get_objects() if type(each) is Repeatable]
+def replayables():
+    return [each for each in gc.get_objects() if type(each) is Replayable]
 
 
 @pytest.fixture
-def launches(monkeypatch, repeatables):
+def launches(monkeypatch, replayables):
     """Has host tensors pass for a GPU's, and lists each launch as (its route, its arguments)."""
     seen = []
 
     def start(grid, stream, arguments):
-        seen.append(("repeated", (grid, *arguments)))
+        seen.append(("replayed", (grid, *arguments)))
 
     def launch(self, device, grid, tensors, scalars, layout, **options):
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
@@ -34,17 +35,17 @@ def launches(monkeypatch, repeatables):
 
     monkeypatch.setattr(Launcher, "__call__", launch)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    monkeypatch.setattr(internals, "current_device", lambda: None)
+    monkeypatch.setattr(internals, "current_stream", lambda index: 0)
     for each in (blocks, transfer, fused, module):
         monkeypatch.setattr(each, "uses_triton", lambda device: True)
-    for each in repeatables:
-        monkeypatch.setattr(each, "_known", {})
+    for each in replayables:
+        monkeypatch.setattr(each, "_launches", LaunchCache())
     return seen
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_a_repeat_on_other_tensors_launches_as_a_checked_call_does(launches, monkeypatch, op):
+def test_a_replay_on_other_tensors_launches_as_a_checked_call_does(launches, monkeypatch, op):
     first, second = typical_call(op, "cpu")[0], typical_call(op, "cpu", seed=1)[0]
     first()
     second()
@@ -53,7 +54,7 @@ def test_a_repeat_on_other_tensors_launches_as_a_checked_call_does(launches, mon
     second()
     routes, arguments = zip(*launches, strict=True)
     by_address = op in ("copy", "swap")
-    assert routes == ("checked", "checked" if by_address else "repeated", "repeated", "checked")
+    assert routes == ("checked", "checked" if by_address else "replayed", "replayed", "checked")
     assert arguments[0] != arguments[1] == arguments[2] == arguments[3]
 
 
@@ -68,7 +69,7 @@ def test_whatever_the_checks_look_at_makes_a_new_call(launches):
         {"slot_mapping": slots[:1]},
         {"slot_mapping": slots[:2].int()},
         {"k_scale": 2.0},
-        *[{"slot_mapping": slots[::2]}] * 2,  # copied to be dense, so never repeated
+        *[{"slot_mapping": slots[::2]}] * 2,  # copied to be dense, so never replayed
     ]
     for change in changes:
         fixed = {"key_cache": caches[0], "value_cache": caches[1], "kv_cache_dtype": "fp8"}
