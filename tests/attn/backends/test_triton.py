@@ -61,7 +61,7 @@ def launch_slices(capability):
 @pytest.mark.parametrize("capability", GPUS)
 def test_planning_and_every_feature_compile_and_fit(capability):
     binaries = compile_launches(launch_features, capability)
-    assert {"measure_rows", "publish", "attend_items"} <= {binary.name for binary in binaries}
+    assert {"clamp_lengths", "publish", "attend_items"} <= {binary.name for binary in binaries}
     assert max(binary.shared for binary in binaries) + 1024 <= GPUS[capability].shared_bytes
 
 

@@ -15,7 +15,7 @@ from kvgrove.attn.plan import tables
 from kvgrove.attn.plan.plan import unwrap
 from kvgrove.attn.planning.host.balance import balance_q_tiles
 from kvgrove.attn.planning.host.forest import find_forest, grow_nodes
-from kvgrove.attn.planning.host.tiles import cut_tiles
+from kvgrove.attn.planning.host.tiles import cut_row_tiles
 from kvgrove.attn.planning.inputs import check_batch
 from kvgrove.workloads.batches import REFERENCE_TREES, rollout_batch, tree_batch
 from tests.attn.problems import batches
@@ -70,7 +70,7 @@ def test_the_forest_is_the_sorted_rows_and_their_common_prefixes(batch):
 def test_no_other_cuts_walk_fewer_steps(shared, max_rows):
     shared = np.array([0, *shared])
     rows = len(shared)
-    first_rows = cut_tiles(shared, np.arange(rows + 1), max_rows, True)
+    first_rows = cut_row_tiles(shared, np.arange(rows + 1), max_rows, True)
     assert np.diff(first_rows).max() <= max_rows
     assert shared[first_rows[:-1]].sum() == min(
         shared[list(cuts)].sum()

@@ -11,15 +11,15 @@ HEADER_TOKENS = 6  # the batch's queries
 HEADER_FAULTS = 7  # rows whose lengths did not fit, which only planning on the GPU lets pass
 HEADER_WIDTH = 8
 
-# An item is a piece of a band. One program runs it for each KV head.
+# A work item is a query tile over a range of its KV tiles. One program runs it for each KV head.
 ITEM_FIRST_KV_TILE = 0
 ITEM_KV_TILES = 1
-ITEM_DIRECTION = 2  # 1 or -1, from one step to the next
-ITEM_QUERY = 3  # the sorted query that the band starts with
-ITEM_START = 4  # the queries that see these steps, counted from that one
+ITEM_DIRECTION = 2  # 1 or -1, from one KV tile to the next
+ITEM_QUERY = 3  # the sorted query that the query tile starts with
+ITEM_START = 4  # the queries that see these KV tiles, counted from that one
 ITEM_STOP = 5
-ITEM_PARTIAL = 6  # where their partial results start, or -1 if the results are final
-ITEM_NEXT = 7  # the item that the same program runs next, or -1
+ITEM_PARTIAL = 6  # the first of their partials, or -1 if their results are final
+ITEM_NEXT = 7  # the next item in the worker's work list, or -1
 ITEM_WIDTH = 8
 
 # The queries are in the order of the sorted rows.
@@ -28,13 +28,13 @@ QUERY_START = 1  # the positions of the keys that it sees
 QUERY_STOP = 2
 QUERY_WIDTH = 3
 
-# A merge combines the slots listed at sources[first : first + count]. A source of -1 is no slot.
+# A merge combines the partials listed at sources[first : first + count], where -1 means none.
 MERGE_TOKEN = 0  # the caller's index, or -1 if the entry is unused
 MERGE_FIRST = 1
 MERGE_COUNT = 2
 MERGE_WIDTH = 3
 
-# A step has these two fields, then the block id of each span of its tokens.
+# A KV tile has these two fields, then the block id of each of its page fragments.
 KV_TILE_MASK = 0  # four bytes: the queries first:last see it, and its tokens skip:tokens are loaded
 KV_TILE_POSITION = 1  # of its first token
 KV_TILE_BLOCKS = 2
@@ -57,13 +57,13 @@ class PlanLayout(NamedTuple):
     sources_at: int
     kv_tiles_at: int
     words: int
-    workers: int  # the first so many items each start a program
+    workers: int  # the first so many items each start a work list
     merges: int  # the entries that a launch looks at
     partials: int
     least_tokens: int  # that q may have
     most_tokens: int
     fixed: bool = False  # whether it serves any batch within a capacity
-    merge_depth: int = 0  # the most slots in one merge, unless it does
+    merge_depth: int = 0  # the most partials in one merge, unless the layout is fixed
     max_block: int = -1  # the largest block id in use, if there is one and the host knows it
 
 
@@ -80,7 +80,7 @@ class Tables(NamedTuple):
 
 @numba_jit
 def place_tables(items: int, tokens: int, merges: int, sources: int, kv_tiles: int) -> Offsets:
-    """Where the tables lie, from the tables' entries, and the words of the steps."""
+    """Where the tables lie, given their numbers of entries. `kv_tiles` is counted in words."""
     queries_at = HEADER_WIDTH + items * ITEM_WIDTH
     merges_at = queries_at + tokens * QUERY_WIDTH
     sources_at = merges_at + merges * MERGE_WIDTH
@@ -102,7 +102,7 @@ def view_tables(host: Ints, offsets: Offsets | PlanLayout, width: int) -> Tables
 
 
 def fragment_tokens(block_n: int, block_size: int) -> int:
-    """The size of a step's equal spans: the largest with which none crosses the end of a block."""
+    """The tokens in a page fragment: the largest equal part of a KV tile that stays in a block."""
     return math.gcd(block_n, block_size)
 
 
@@ -111,10 +111,10 @@ def kv_tile_width(block_n: int, block_size: int) -> int:
 
 
 def partial_width(q_heads: int, v_dim: int) -> int:
-    """The floats in a query's partial result: all heads' sums, then peaks, then totals."""
+    """The floats in one query's partial: every head's `acc`, then `row_max`, then `row_sum`."""
     return -(-q_heads * (v_dim + 2) // 32) * 32
 
 
 def unpack_masks(masks: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-    """Each step's `first`, `last`, `tokens` and `skip`."""
+    """Each KV tile's `first`, `last`, `tokens` and `skip`."""
     return masks & 255, masks >> 8 & 255, masks >> 16 & 255, masks >> 24

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kvgrove.attn.planning.host.forest import find_forest, grow_nodes
-from kvgrove.attn.planning.host.tiles import cut_tiles
+from kvgrove.attn.planning.host.tiles import cut_row_tiles
 from kvgrove.attn.planning.inputs import Indices, check_batch
 from kvgrove.compat.prefix_attn.data_class import KernelInfo, PackedBox
 from kvgrove.runtime.checks import check_int
@@ -35,7 +35,7 @@ class SortedBatch:
     def best_cuts(self, max_rows: int) -> list[int]:
         """Where kvgrove would start each tile of at most `max_rows` sorted rows."""
         links = self.forest.shared // self.block_size
-        return list(cut_tiles(links, np.arange(len(links) + 1), max_rows, True)[:-1])
+        return list(cut_row_tiles(links, np.arange(len(links) + 1), max_rows, True)[:-1])
 
     def items(self, max_rows: int, cuts: Iterable[int] = ()) -> list[Item]:
         """An item for each node and each `max_rows` of its rows. Nothing is shared over a cut."""

@@ -1,4 +1,4 @@
-"""Deals the bands out: they are laid end to end, and each place takes an equal stretch."""
+"""Balances the query tiles as stream-K does: laid end to end, an equal range to each worker."""
 
 import triton
 import triton.language as tl
@@ -8,10 +8,10 @@ from kvgrove.attn.planning import cost
 from kvgrove.attn.planning.device import scratch
 from kvgrove.attn.planning.device.scratch import at, planning_kernel, read, search
 
-# A candidate is one of these ways to cut, on all the places, or a half or a quarter of them.
-WHOLE = tl.constexpr(0)  # only between bands
+# A candidate is one of these ways to split, on all the workers, or a half or a quarter of them.
+WHOLE = tl.constexpr(0)  # only between query tiles
 EVEN = tl.constexpr(1)  # anywhere
-ALIGNED = tl.constexpr(2)  # on as many places for each band, so that equal bands are cut alike
+ALIGNED = tl.constexpr(2)  # on as many workers for each query tile, so equal ones split alike
 WAYS = tl.constexpr(3)
 CANDIDATES = 9
 
@@ -21,16 +21,16 @@ _MERGE_US = tl.constexpr(cost.MERGE_US)
 
 @planning_kernel
 def balance_q_tiles(
-    rows_ptr: tl.tensor,
-    q_tiles_ptr: tl.tensor,
-    workers_ptr: tl.tensor,
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
+    q_tiles_ptr: tl.tensor,  # [Q_TILE_FIELDS, q_tile_stride]
+    workers_ptr: tl.tensor,  # [candidates, WORKER_FIELDS, padded_workers]
     times_ptr: tl.tensor,  # [candidates] float32
     plan_ptr: tl.tensor,
     count: tl.int32,
     q_tile_stride: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One program works out one candidate, and predicts its time as `balance.predict` does."""
+    """One program works out one candidate, and predicts its time as the host's `predict` does."""
     candidate, q_tiles = tl.program_id(0), (q_tiles_ptr, q_tile_stride)
     total = tl.load(at((rows_ptr, count + 1), scratch.ROW_FIRST_Q_TILE, count))
     work = tl.load(at(q_tiles, scratch.Q_TILE_WORK, total))
@@ -38,58 +38,58 @@ def balance_q_tiles(
     used = tl.full([], C.workers, tl.int32) >> candidate // WAYS
     used = tl.maximum(tl.minimum(used, work // (C.overhead + 1)).to(tl.int32), 1)
     some = tl.maximum(total, 1)
-    if whole:  # as few places as need no more rounds
+    if whole:  # as few workers as need no more waves
         used = tl.cdiv(some, tl.cdiv(some, used))
     if (candidate % WAYS == ALIGNED) & (used > some):
         used -= used % some
 
-    place = tl.arange(0, C.padded_workers)
-    q_tile, offset, begin = _boundary(q_tiles, total, work, place, used, whole, C)
-    next_band, next_offset, end = _boundary(q_tiles, total, work, place + 1, used, whole, C)
-    deal = (workers_ptr + candidate * scratch.WORKER_FIELDS * C.padded_workers, C.padded_workers)
-    tl.store(at(deal, scratch.WORKER_Q_TILE, place), q_tile)
-    tl.store(at(deal, scratch.WORKER_OFFSET, place), offset)
+    worker = tl.arange(0, C.padded_workers)
+    q_tile, offset, begin = _worker_start(q_tiles, total, work, worker, used, whole, C)
+    next_q_tile, next_offset, end = _worker_start(q_tiles, total, work, worker + 1, used, whole, C)
+    starts = (workers_ptr + candidate * scratch.WORKER_FIELDS * C.padded_workers, C.padded_workers)
+    tl.store(at(starts, scratch.WORKER_Q_TILE, worker), q_tile)
+    tl.store(at(starts, scratch.WORKER_OFFSET, worker), offset)
 
     busiest = tl.max(end - begin + tl.where(offset > 0, C.overhead, 0)).to(tl.float32)
-    crowd = tl.minimum(tl.maximum(used * C.crowd_per_item, 1.0), C.resident)
-    computing = busiest * C.kv_tile_us * (1 + C.crowding * (crowd - 1))
+    occupancy = tl.minimum(tl.maximum(used * C.occupancy_per_item, 1.0), C.resident)
+    computing = busiest * C.kv_tile_us * (1 + C.contention * (occupancy - 1))
     distinct = tl.load(plan_ptr.to(tl.pointer_type(tl.int64)) + fields.HEADER_STATS + 1)
     reading = distinct.to(tl.float32) * C.token_us
     time = _power(_power(computing, _BLEND) + _power(reading, _BLEND), 1 / _BLEND)
-    cut = next_offset > 0
-    cuts = tl.sum(cut.to(tl.int32))
-    if cuts > 0:
-        opens = cut & ((offset == 0) | (q_tile != next_band))
-        queries = read(q_tiles, scratch.Q_TILE_QUERIES, next_band, cut).to(tl.float32)
-        partials = tl.sum(tl.where(opens, 1.5, 0.5) * queries)  # about half cross a cut
-        depth = cuts / tl.sum(opens.to(tl.int32))
-        time += _MERGE_US + partials * C.partial_us + depth * C.link_us
+    split = next_offset > 0
+    splits = tl.sum(split.to(tl.int32))
+    if splits > 0:
+        first_split = split & ((offset == 0) | (q_tile != next_q_tile))
+        queries = read(q_tiles, scratch.Q_TILE_QUERIES, next_q_tile, split).to(tl.float32)
+        partials = tl.sum(tl.where(first_split, 1.5, 0.5) * queries)  # about half see both sides
+        depth = splits / tl.sum(first_split.to(tl.int32))
+        time += _MERGE_US + partials * C.partial_us + depth * C.depth_us
     tl.store(times_ptr + candidate, time)
 
 
 @triton.jit
-def _boundary(
+def _worker_start(
     q_tiles: tl.tuple,
     total: tl.tensor,
     work: tl.tensor,
-    place: tl.tensor,
+    worker: tl.tensor,
     used: tl.tensor,
     whole: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """Where each place starts: the band, the step within it, and the work before that."""
-    ideal = tl.minimum(place, used) * work // used
+    """Where each worker starts: the query tile, the KV tile in it, and the work before that."""
+    ideal = tl.minimum(worker, used) * work // used
     q_tile = search(q_tiles, scratch.Q_TILE_WORK, total, ideal)
     kv_tiles = read(q_tiles, scratch.Q_TILE_KV_TILES, q_tile, q_tile < total)
     into = ideal - tl.load(at(q_tiles, scratch.Q_TILE_WORK, q_tile))
     offset = into - C.overhead
     least = tl.where(whole, work, tl.maximum(tl.minimum(work // used // 2, C.overhead), 1))
-    cut = (offset >= least) & (kv_tiles - offset >= least)
-    q_tile += (~cut & (2 * into > kv_tiles + C.overhead)).to(tl.int32)  # or else the nearer end
+    split = (offset >= least) & (kv_tiles - offset >= least)
+    q_tile += (~split & (2 * into > kv_tiles + C.overhead)).to(tl.int32)  # or else the nearer end
     if whole & (used == total):
-        q_tile = tl.minimum(place, total)
-    before = tl.where(cut, ideal, tl.load(at(q_tiles, scratch.Q_TILE_WORK, q_tile)))
-    return q_tile, tl.where(cut, offset, 0).to(tl.int32), before
+        q_tile = tl.minimum(worker, total)
+    before = tl.where(split, ideal, tl.load(at(q_tiles, scratch.Q_TILE_WORK, q_tile)))
+    return q_tile, tl.where(split, offset, 0).to(tl.int32), before
 
 
 @triton.jit

@@ -18,9 +18,9 @@ from kvgrove.runtime.gpu import Gpu
 from kvgrove.runtime.launch import Launcher
 from kvgrove.runtime.scalars import padded
 
-_measure_rows = Launcher(sorting.measure_rows)
+_clamp_lengths = Launcher(sorting.clamp_lengths)
 _rank_rows = Launcher(sorting.rank_rows)
-_link_rows = Launcher(sorting.link_rows)
+_scatter_rows = Launcher(sorting.scatter_rows)
 _cut_q_tiles = Launcher(tiles.cut_q_tiles)
 _balance_q_tiles = Launcher(balance.balance_q_tiles)
 _write_kv_tiles = Launcher(write.write_kv_tiles)
@@ -40,15 +40,15 @@ class Constants(NamedTuple):
     share: bool
     start_us: float
     kv_tile_us: float
-    pairing: float
-    crowding: float
-    crowd_per_item: float
+    full_tile_penalty: float
+    contention: float
+    occupancy_per_item: float
     resident: int
     overhead: int
     iteration_tiles: int
     token_us: float
     partial_us: float
-    link_us: float
+    depth_us: float
     queries_per_tile: int
     workers: int
     persistent: bool
@@ -58,8 +58,8 @@ class Constants(NamedTuple):
     fragment_tokens: int
     kv_tile_width: int
     padded_workers: int
-    tile_rows: int  # no tile has more rows, and no band more queries
-    numbering: tuple[int, ...]  # of the fields, which Triton's cache would not see change
+    padded_queries: int  # no query tile has more queries, and no row tile more rows
+    numbering: tuple[int, ...]  # of the tables' fields, which Triton's cache would not see change
 
 
 def build_plan(
@@ -75,7 +75,7 @@ def build_plan(
     device, count, stride = buffer.device, size.rows, table.stride(0)
     constants = _configure(spec, gpu)
     fixed, each_row = (constants,), (count, 1, 1)
-    candidates = 1 if spec.options.deterministic else balance.CANDIDATES  # the first cuts no band
+    candidates = 1 if spec.options.deterministic else balance.CANDIDATES  # the first: no splits
     q_tile_stride = capacity.q_tiles(spec) + 1
     rows = buffer.new_empty(scratch.ROW_FIELDS, count + 1)
     q_tiles = buffer.new_empty(scratch.Q_TILE_FIELDS, q_tile_stride, dtype=torch.int64)
@@ -85,13 +85,11 @@ def build_plan(
     longest = min(size.row_tokens, capacity.row_tokens)
     lengths = (seq_lens, seq_lens if query_lens is None else query_lens)
     limits = (int(query_lens is not None), longest, capacity.query_tokens)
-    _measure_rows(device, _ONE, (*lengths, rows, buffer), (count, *limits), fixed, num_warps=1)
+    _clamp_lengths(device, _ONE, (*lengths, rows, buffer), (count, *limits), fixed, num_warps=1)
     _rank_rows(device, each_row, (table, rows), (count, stride), fixed)
-    _link_rows(device, each_row, (table, rows, buffer), (count, stride, layout.queries_at), fixed)
-    counts = (count, q_tile_stride)
-    _cut_q_tiles(
-        device, _ONE, (rows, q_tiles, buffer), (*counts, layout.queries_at), fixed, num_warps=1
-    )
+    counts, queries_at = (count, q_tile_stride), layout.queries_at
+    _scatter_rows(device, each_row, (table, rows, buffer), (count, stride, queries_at), fixed)
+    _cut_q_tiles(device, _ONE, (rows, q_tiles, buffer), (*counts, queries_at), fixed, num_warps=1)
     _balance_q_tiles(
         device, (candidates, 1, 1), (rows, q_tiles, starts, times, buffer), counts, fixed
     )
@@ -117,7 +115,7 @@ def _configure(spec: PlanSpec, gpu: Gpu) -> Constants:
         fragment_tokens=fragment_tokens(config.block_n, heads.block_size),
         kv_tile_width=spec.kv_tile_width,
         padded_workers=padded(max(workers + 1, balance.CANDIDATES)),
-        tile_rows=max(padded(config.queries_per_tile(heads)), 64),
+        padded_queries=max(padded(config.queries_per_tile(heads)), 64),
         numbering=tuple(
             each.value
             for each in (vars(fields) | vars(scratch)).values()

@@ -21,27 +21,27 @@ ROW_SOURCE = tl.constexpr(5)  # the caller's index
 ROW_START = tl.constexpr(6)
 ROW_LENGTH = tl.constexpr(7)
 ROW_REPEATED = tl.constexpr(8)  # tokens that the row before it has too
-ROW_LINK_START = tl.constexpr(9)  # the steps that it takes from that row
-ROW_LINK_STOP = tl.constexpr(10)
-ROW_BEST_START = tl.constexpr(11)  # of a tile that would end with it
-ROW_TILE_START = tl.constexpr(12)
+ROW_REUSE_START = tl.constexpr(9)  # the KV tiles that it reuses from that row
+ROW_REUSE_STOP = tl.constexpr(10)
+ROW_BEST_START = tl.constexpr(11)  # the first row of the best row tile that would end with it
+ROW_TILE_START = tl.constexpr(12)  # the rows of its row tile
 ROW_TILE_STOP = tl.constexpr(13)
 ROW_FIRST_QUERY = tl.constexpr(14)
 ROW_FIRST_KV_TILE = tl.constexpr(15)
 ROW_FIRST_Q_TILE = tl.constexpr(16)
 ROW_FIELDS = 17
 
-# The bands, int64.
+# The query tiles, int64.
 Q_TILE_FIRST_KV_TILE = tl.constexpr(0)
 Q_TILE_KV_TILES = tl.constexpr(1)
 Q_TILE_QUERY = tl.constexpr(2)
 Q_TILE_QUERIES = tl.constexpr(3)
-Q_TILE_WORK = tl.constexpr(4)  # the steps and overheads of the bands before it; then the total
+Q_TILE_WORK = tl.constexpr(4)  # the KV tiles and overheads of those before it; then the total
 Q_TILE_FIELDS = 5
 
-# Each candidate deal, int32: where each place starts, and then where the last one ends.
+# Each candidate's workers, int32: where each starts, and then where the last one ends.
 WORKER_Q_TILE = tl.constexpr(0)
-WORKER_OFFSET = tl.constexpr(1)  # in steps; more than 0 where the band is cut
+WORKER_OFFSET = tl.constexpr(1)  # in KV tiles; more than 0 where the query tile is split
 WORKER_FIELDS = tl.constexpr(2)
 
 CHUNK = tl.constexpr(256)  # entries that a program handles at once
@@ -67,9 +67,9 @@ def read(table: tl.tuple, FIELD: tl.constexpr, index: tl.tensor, mask: tl.tensor
 def search(table: tl.tuple, FIELD: tl.constexpr, last: tl.tensor, values: tl.tensor) -> tl.tensor:
     """For each value, the last index up to `last` at which a rising field is no greater."""
     found = tl.full(values.shape, 0, tl.int32)
-    span = last + 1
-    while span > 1:
-        half = span // 2
+    width = last + 1
+    while width > 1:
+        half = width // 2
         found = tl.where(tl.load(at(table, FIELD, found + half)) <= values, found + half, found)
-        span -= half
+        width -= half
     return found

@@ -8,10 +8,10 @@ from kvgrove.attn.planning.device.scratch import CHUNK, at, planning_kernel, rea
 
 
 @planning_kernel
-def measure_rows(
+def clamp_lengths(
     seq_lens_ptr: tl.tensor,  # [count]
     query_lens_ptr: tl.tensor,  # [count]
-    rows_ptr: tl.tensor,
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
     plan_ptr: tl.tensor,
     count: tl.int32,
     ragged: tl.int32,  # 0 if every row has one query
@@ -19,15 +19,15 @@ def measure_rows(
     most_tokens: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One program cuts the lengths down to what fits, so that later kernels can trust them."""
+    """One program clamps the lengths to what fits, so that later kernels can trust them."""
     rows = (rows_ptr, count + 1)
     tokens, faults = tl.full([], 0, tl.int64), tl.full([], 0, tl.int32)
     for base in range(0, count, CHUNK):
         row = base + tl.arange(0, CHUNK)
-        real = row < count
-        claimed_length = tl.load(seq_lens_ptr + row, mask=real, other=0)
+        valid = row < count
+        claimed_length = tl.load(seq_lens_ptr + row, mask=valid, other=0)
         claimed = tl.load(query_lens_ptr + row, mask=row < count * ragged, other=1)
-        claimed = tl.where(real, claimed, 0)
+        claimed = tl.where(valid, claimed, 0)
         wanted = tl.maximum(claimed, 0).to(tl.int64)
         ends = tokens + tl.cumsum(wanted, 0)
         first = tl.minimum(ends - wanted, most_tokens).to(tl.int32)
@@ -41,10 +41,10 @@ def measure_rows(
 
         length = tl.where(queries > 0, length, 0)
         start = tl.maximum(length - queries + 1 - C.window, 0)
-        tl.store(at(rows, scratch.GIVEN_START, row), start, mask=real)
-        tl.store(at(rows, scratch.GIVEN_LENGTH, row), length, mask=real)
-        tl.store(at(rows, scratch.GIVEN_QUERIES, row), queries, mask=real)
-        tl.store(at(rows, scratch.GIVEN_TOKEN, row), first, mask=real)
+        tl.store(at(rows, scratch.GIVEN_START, row), start, mask=valid)
+        tl.store(at(rows, scratch.GIVEN_LENGTH, row), length, mask=valid)
+        tl.store(at(rows, scratch.GIVEN_QUERIES, row), queries, mask=valid)
+        tl.store(at(rows, scratch.GIVEN_TOKEN, row), first, mask=valid)
     total = tl.minimum(tokens, most_tokens).to(tl.int32)
     tl.store(at(rows, scratch.ROW_FIRST_QUERY, count), total)
     tl.store(plan_ptr + fields.HEADER_TOKENS, total)
@@ -54,15 +54,15 @@ def measure_rows(
 @planning_kernel
 def rank_rows(
     table_ptr: tl.tensor,  # [count, columns] int32
-    rows_ptr: tl.tensor,
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
     count: tl.int32,
     row_stride: tl.int64,
     C: tl.constexpr,
 ) -> None:
     """One program counts the rows that sort before its own.
 
-    Two rows of a prefix cache never meet again once they part, so bisection finds where they do.
-    Any other table just gets a worse order: `link_rows` compares exactly.
+    Two rows of a prefix cache never agree again once they differ, so bisection finds where they do.
+    Any other table just gets a worse order: `scatter_rows` compares exactly.
     """
     rows, own = (rows_ptr, count + 1), tl.program_id(0)
     own_length = tl.load(at(rows, scratch.GIVEN_LENGTH, own))
@@ -71,9 +71,9 @@ def rank_rows(
     rank = 0
     for base in range(0, count, CHUNK):
         other = base + tl.arange(0, CHUNK)
-        real = other < count
-        length = read(rows, scratch.GIVEN_LENGTH, other, real)
-        anchor = tl.cdiv(read(rows, scratch.GIVEN_START, other, real), C.anchor_tokens)
+        valid = other < count
+        length = read(rows, scratch.GIVEN_LENGTH, other, valid)
+        anchor = tl.cdiv(read(rows, scratch.GIVEN_START, other, valid), C.anchor_tokens)
         before = tl.where(anchor == own_anchor, length < own_length, anchor < own_anchor)
         low = first_column + tl.full([CHUNK], 0, tl.int32)
         high = tl.cdiv(tl.minimum(length, own_length), C.block_size)
@@ -87,39 +87,39 @@ def rank_rows(
             low = tl.where(mine == theirs, middle + 1, low)
             high = tl.where(mine == theirs, high, middle)
             left //= 2
-        rank += tl.sum((before & real).to(tl.int32))
+        rank += tl.sum((before & valid).to(tl.int32))
     tl.store(at(rows, scratch.GIVEN_RANK, own), rank)
 
 
 @planning_kernel
-def link_rows(
-    table_ptr: tl.tensor,
-    rows_ptr: tl.tensor,
+def scatter_rows(
+    table_ptr: tl.tensor,  # [count, columns] int32
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
     plan_ptr: tl.tensor,
     count: tl.int32,
     row_stride: tl.int64,
     queries_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One program puts its row and its queries in their places. See `tiles.find_walks`."""
+    """One program writes its row and queries in sorted order. See `host.tiles.find_kv_ranges`."""
     rows, own = (rows_ptr, count + 1), tl.program_id(0)
     start = tl.load(at(rows, scratch.GIVEN_START, own))
     length = tl.load(at(rows, scratch.GIVEN_LENGTH, own))
     own_key = tl.load(at(rows, scratch.GIVEN_RANK, own)) * count + own
-    place, first_query, last_key = 0, 0, -1
+    index, first_query, last_key = 0, 0, -1
     for base in range(0, count, CHUNK):
         other = base + tl.arange(0, CHUNK)
         key = read(rows, scratch.GIVEN_RANK, other, other < count) * count + other
         their_queries = read(rows, scratch.GIVEN_QUERIES, other, other < count)
         before = (key < own_key) & (other < count)
-        place += tl.sum(before.to(tl.int32))
+        index += tl.sum(before.to(tl.int32))
         first_query += tl.sum(tl.where(before, their_queries, 0))
         last_key = tl.maximum(last_key, tl.max(tl.where(before, key, -1)))
 
     previous = tl.maximum(last_key, 0) % count
     previous_start = tl.load(at(rows, scratch.GIVEN_START, previous))
     common_start = tl.maximum(start, previous_start)
-    shared = tl.minimum(length, read(rows, scratch.GIVEN_LENGTH, previous, place > 0))
+    shared = tl.minimum(length, read(rows, scratch.GIVEN_LENGTH, previous, index > 0))
     done = common_start // C.block_size
     while done * C.block_size < shared:
         column = done + tl.arange(0, CHUNK)
@@ -129,27 +129,28 @@ def link_rows(
         shared = tl.min(tl.where(mine == theirs, shared, column * C.block_size))
         done += CHUNK
 
-    begin, link_stop = start // C.block_n, shared // C.block_n
-    link_start = tl.where(previous_start > start, tl.cdiv(previous_start, C.block_n), begin)
-    linked = (link_start < link_stop) & (shared > common_start)
+    begin, reuse_stop = start // C.block_n, shared // C.block_n
+    reuse_start = tl.where(previous_start > start, tl.cdiv(previous_start, C.block_n), begin)
+    reuses = (reuse_start < reuse_stop) & (shared > common_start)
     if C.deterministic:
-        linked &= link_start == begin
+        reuses &= reuse_start == begin
     if not C.share:
-        linked = False
-    tl.store(at(rows, scratch.ROW_SOURCE, place), own)
-    tl.store(at(rows, scratch.ROW_START, place), start)
-    tl.store(at(rows, scratch.ROW_LENGTH, place), length)
-    tl.store(at(rows, scratch.ROW_REPEATED, place), tl.maximum(shared - common_start, 0))
-    tl.store(at(rows, scratch.ROW_LINK_START, place), tl.where(linked, link_start, begin))
-    tl.store(at(rows, scratch.ROW_LINK_STOP, place), tl.where(linked, link_stop, begin))
-    tl.store(at(rows, scratch.ROW_FIRST_QUERY, place), first_query)
+        reuses = False
+    tl.store(at(rows, scratch.ROW_SOURCE, index), own)
+    tl.store(at(rows, scratch.ROW_START, index), start)
+    tl.store(at(rows, scratch.ROW_LENGTH, index), length)
+    tl.store(at(rows, scratch.ROW_REPEATED, index), tl.maximum(shared - common_start, 0))
+    tl.store(at(rows, scratch.ROW_REUSE_START, index), tl.where(reuses, reuse_start, begin))
+    tl.store(at(rows, scratch.ROW_REUSE_STOP, index), tl.where(reuses, reuse_stop, begin))
+    tl.store(at(rows, scratch.ROW_FIRST_QUERY, index), first_query)
 
     queries = tl.load(at(rows, scratch.GIVEN_QUERIES, own))
     first_token = tl.load(at(rows, scratch.GIVEN_TOKEN, own))
     for base in range(0, queries, CHUNK):
         query = base + tl.arange(0, CHUNK)
         entry = plan_ptr + queries_at + (first_query + query) * fields.QUERY_WIDTH
-        reach, real = length - queries + 1 + query, query < queries
-        tl.store(entry + fields.QUERY_TOKEN, first_token + query, mask=real)
-        tl.store(entry + fields.QUERY_START, tl.maximum(reach - C.window, 0), mask=real)
-        tl.store(entry + fields.QUERY_STOP, tl.maximum(reach, 0) if C.causal else length, mask=real)
+        reach, valid = length - queries + 1 + query, query < queries
+        tl.store(entry + fields.QUERY_TOKEN, first_token + query, mask=valid)
+        tl.store(entry + fields.QUERY_START, tl.maximum(reach - C.window, 0), mask=valid)
+        stop = tl.maximum(reach, 0) if C.causal else length
+        tl.store(entry + fields.QUERY_STOP, stop, mask=valid)

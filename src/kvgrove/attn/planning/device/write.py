@@ -1,4 +1,4 @@
-"""Writes the plan's steps, and the items and merges of the best deal."""
+"""Writes the plan's KV tiles, and the work items and merges of the fastest candidate."""
 
 import triton
 import triton.language as tl
@@ -12,64 +12,61 @@ KV_TILES_AT_ONCE = tl.constexpr(64)
 
 @planning_kernel
 def write_kv_tiles(
-    table_ptr: tl.tensor,
-    rows_ptr: tl.tensor,
+    table_ptr: tl.tensor,  # [count, columns] int32
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
     plan_ptr: tl.tensor,
     count: tl.int32,
     row_stride: tl.int64,
     kv_tiles_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """A few programs write the steps that one row does not take from the row before it."""
+    """A few programs write the KV tiles that one row does not reuse from the row before it."""
     rows, row = (rows_ptr, count + 1), tl.program_id(0)
     blocks = table_ptr + tl.load(at(rows, scratch.ROW_SOURCE, row)) * row_stride
     start = tl.load(at(rows, scratch.ROW_START, row))
     length = tl.load(at(rows, scratch.ROW_LENGTH, row))
     tile_start = tl.load(at(rows, scratch.ROW_TILE_START, row))
     tile_stop = tl.load(at(rows, scratch.ROW_TILE_STOP, row))
-    gap_start = read(rows, scratch.ROW_LINK_START, row, row > tile_start)
-    gap = read(rows, scratch.ROW_LINK_STOP, row, row > tile_start) - gap_start
+    gap_start = read(rows, scratch.ROW_REUSE_START, row, row > tile_start)
+    gap = read(rows, scratch.ROW_REUSE_STOP, row, row > tile_start) - gap_start
     first_kv_tile = tl.load(at(rows, scratch.ROW_FIRST_KV_TILE, row))
     kv_tiles = tl.load(at(rows, scratch.ROW_FIRST_KV_TILE, row + 1)) - first_kv_tile
     tile_query = tl.load(at(rows, scratch.ROW_FIRST_QUERY, tile_start))
     first = tl.load(at(rows, scratch.ROW_FIRST_QUERY, row)) - tile_query
 
-    later = tl.minimum(row + 1 + tl.arange(0, C.tile_rows), tile_stop)
-    link_start = read(rows, scratch.ROW_LINK_START, later, later < tile_stop)[None, :]
-    link_stop = read(rows, scratch.ROW_LINK_STOP, later, later < tile_stop)[None, :]
+    later = tl.minimum(row + 1 + tl.arange(0, C.padded_queries), tile_stop)
+    reuse_start = read(rows, scratch.ROW_REUSE_START, later, later < tile_stop)[None, :]
+    reuse_stop = read(rows, scratch.ROW_REUSE_STOP, later, later < tile_stop)[None, :]
     later_first = tl.load(at(rows, scratch.ROW_FIRST_QUERY, later))[None, :] - tile_query
-    span = tl.arange(0, C.block_n // C.fragment_tokens)[None, :]
+    fragment = tl.arange(0, C.block_n // C.fragment_tokens)[None, :]
 
-    for base in range(
-        tl.program_id(1) * KV_TILES_AT_ONCE, kv_tiles, tl.num_programs(1) * KV_TILES_AT_ONCE
-    ):
+    first_base = tl.program_id(1) * KV_TILES_AT_ONCE
+    for base in range(first_base, kv_tiles, tl.num_programs(1) * KV_TILES_AT_ONCE):
         index = base + tl.arange(0, KV_TILES_AT_ONCE)
-        real = index < kv_tiles
+        valid = index < kv_tiles
         kv_tile = start // C.block_n + index
         kv_tile += tl.where(kv_tile >= gap_start, gap, 0)
-        follows = (link_start <= kv_tile[:, None]) & (
-            kv_tile[:, None] < link_stop
-        )  # [steps, later rows]
-        last = tl.minimum(tl.min(tl.where(follows, 255, later_first), 1), 255)
+        # Whether each later row reuses it: [KV tiles, later rows]
+        reuses = (reuse_start <= kv_tile[:, None]) & (kv_tile[:, None] < reuse_stop)
+        last = tl.minimum(tl.min(tl.where(reuses, 255, later_first), 1), 255)
         position = kv_tile * C.block_n
         tokens = tl.minimum(length - position, C.block_n)
         mask = first | last << 8 | tokens << 16 | tl.maximum(start - position, 0) << 24
 
-        token = tl.minimum(
-            tl.maximum(position[:, None] + span * C.fragment_tokens, start), length - 1
-        )
-        ids = tl.load(blocks + token // C.block_size, mask=real[:, None])
+        token = position[:, None] + fragment * C.fragment_tokens
+        token = tl.minimum(tl.maximum(token, start), length - 1)
+        ids = tl.load(blocks + token // C.block_size, mask=valid[:, None])
         entry = plan_ptr + kv_tiles_at + (first_kv_tile + index) * C.kv_tile_width
-        tl.store(entry + fields.KV_TILE_MASK, mask, mask=real)
-        tl.store(entry + fields.KV_TILE_POSITION, position, mask=real)
-        tl.store(entry[:, None] + fields.KV_TILE_BLOCKS + span, ids, mask=real[:, None])
+        tl.store(entry + fields.KV_TILE_MASK, mask, mask=valid)
+        tl.store(entry + fields.KV_TILE_POSITION, position, mask=valid)
+        tl.store(entry[:, None] + fields.KV_TILE_BLOCKS + fragment, ids, mask=valid[:, None])
 
 
 @planning_kernel
 def write_items(
-    q_tiles_ptr: tl.tensor,
-    workers_ptr: tl.tensor,
-    times_ptr: tl.tensor,
+    q_tiles_ptr: tl.tensor,  # [Q_TILE_FIELDS, q_tile_stride]
+    workers_ptr: tl.tensor,  # [candidates, WORKER_FIELDS, padded_workers]
+    times_ptr: tl.tensor,  # [candidates] float32
     plan_ptr: tl.tensor,
     q_tile_stride: tl.int32,
     candidates: tl.int32,
@@ -80,102 +77,96 @@ def write_items(
     kv_tiles_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One program writes the chain of one place, of which only the two ends can be split pieces.
+    """One program writes one work list, of which only the first and last items can be split.
 
-    Split pieces are numbered in order. Query q of piece n is listed at sources[q, n].
+    Split items are numbered in order. The partial of query q in item n is listed at sources[q, n].
     """
-    place, q_tiles = tl.program_id(0), (q_tiles_ptr, q_tile_stride)
+    worker, q_tiles = tl.program_id(0), (q_tiles_ptr, q_tile_stride)
     each = tl.arange(0, C.padded_workers)
     best = tl.argmin(tl.load(times_ptr + each, mask=each < candidates, other=float("inf")), 0)
-    deal = (workers_ptr + best * scratch.WORKER_FIELDS * C.padded_workers, C.padded_workers)
-    first = tl.load(at(deal, scratch.WORKER_Q_TILE, place))
-    first_offset = tl.load(at(deal, scratch.WORKER_OFFSET, place))
-    last_offset = tl.load(at(deal, scratch.WORKER_OFFSET, place + 1))
-    last = tl.load(at(deal, scratch.WORKER_Q_TILE, place + 1)) - tl.where(last_offset > 0, 0, 1)
+    starts = (workers_ptr + best * scratch.WORKER_FIELDS * C.padded_workers, C.padded_workers)
+    first = tl.load(at(starts, scratch.WORKER_Q_TILE, worker))
+    first_offset = tl.load(at(starts, scratch.WORKER_OFFSET, worker))
+    last_offset = tl.load(at(starts, scratch.WORKER_OFFSET, worker + 1))
+    last = tl.load(at(starts, scratch.WORKER_Q_TILE, worker + 1)) - tl.where(last_offset > 0, 0, 1)
 
-    # Which boundaries cut a band, and which of those are its first cut.
-    cut_band = tl.load(at(deal, scratch.WORKER_Q_TILE, each))
-    cut = tl.load(at(deal, scratch.WORKER_OFFSET, each)) > 0
-    recut = read(deal, scratch.WORKER_OFFSET, each - 1, cut) > 0
-    opens = cut & ~(recut & (read(deal, scratch.WORKER_Q_TILE, each - 1, cut) == cut_band))
-    pieces = cut.to(tl.int32) + opens.to(tl.int32)
-    merged = read(q_tiles, scratch.Q_TILE_QUERIES, cut_band, opens).to(tl.int32)
+    # Which workers start inside a query tile, and which of those are the first to.
+    start_q_tile = tl.load(at(starts, scratch.WORKER_Q_TILE, each))
+    split = tl.load(at(starts, scratch.WORKER_OFFSET, each)) > 0
+    resplit = read(starts, scratch.WORKER_OFFSET, each - 1, split) > 0
+    resplit &= read(starts, scratch.WORKER_Q_TILE, each - 1, split) == start_q_tile
+    first_split = split & ~resplit
+    split_items = split.to(tl.int32) + first_split.to(tl.int32)
+    merged = read(q_tiles, scratch.Q_TILE_QUERIES, start_q_tile, first_split).to(tl.int32)
 
-    walk = (first, first_offset, last, last_offset)
-    _write_chain(plan_ptr, q_tiles, place, walk, C)
+    bounds = (first, first_offset, last, last_offset)
+    _write_work_list(plan_ptr, q_tiles, worker, bounds, C)
     tl.debug_barrier()
     tables = (plan_ptr, plan_ptr + sources_at, plan_ptr + kv_tiles_at)
     if first_offset > 0:
-        number = tl.sum(tl.where(each <= place, pieces, 0)) - 1
-        _split_item(tables, place, number, C)
+        number = tl.sum(tl.where(each <= worker, split_items, 0)) - 1
+        _split_item(tables, worker, number, C)
     if (last_offset > 0) & ((first_offset == 0) | (last > first)):
-        number = tl.sum(tl.where(each <= place + 1, pieces, 0)) - 2
-        _split_item(tables, tl.where(last > first, C.workers + last, place), number, C)
-        query = tl.arange(0, C.tile_rows)
-        real = query < tl.load(at(q_tiles, scratch.Q_TILE_QUERIES, last))
+        number = tl.sum(tl.where(each <= worker + 1, split_items, 0)) - 2
+        _split_item(tables, tl.where(last > first, C.workers + last, worker), number, C)
+        query = tl.arange(0, C.padded_queries)
+        valid = query < tl.load(at(q_tiles, scratch.Q_TILE_QUERIES, last))
         listed = tl.load(at(q_tiles, scratch.Q_TILE_QUERY, last)) + query
         queries = plan_ptr + queries_at + listed * fields.QUERY_WIDTH
-        token = tl.load(queries + fields.QUERY_TOKEN, mask=real)
-        merge = tl.sum(tl.where(each <= place, merged, 0)) + query
+        token = tl.load(queries + fields.QUERY_TOKEN, mask=valid)
+        merge = tl.sum(tl.where(each <= worker, merged, 0)) + query
         entry = plan_ptr + merges_at + merge * fields.MERGE_WIDTH
-        parts = tl.sum(tl.where(cut_band == last, pieces, 0))
-        tl.store(entry + fields.MERGE_TOKEN, token, mask=real)
-        tl.store(entry + fields.MERGE_FIRST, query * 2 * C.workers + number, mask=real)
-        tl.store(entry + fields.MERGE_COUNT, parts, mask=real)
+        count = tl.sum(tl.where(start_q_tile == last, split_items, 0))
+        tl.store(entry + fields.MERGE_TOKEN, token, mask=valid)
+        tl.store(entry + fields.MERGE_FIRST, query * 2 * C.workers + number, mask=valid)
+        tl.store(entry + fields.MERGE_COUNT, count, mask=valid)
 
-    for base in range(tl.sum(merged) + place * CHUNK, merges, C.workers * CHUNK):
+    for base in range(tl.sum(merged) + worker * CHUNK, merges, C.workers * CHUNK):
         unused = base + tl.arange(0, CHUNK)
         tokens = plan_ptr + merges_at + unused * fields.MERGE_WIDTH + fields.MERGE_TOKEN
         tl.store(tokens, -1, mask=unused < merges)
 
 
 @triton.jit
-def _write_chain(
-    plan_ptr: tl.tensor, q_tiles: tl.tuple, place: tl.tensor, walk: tl.tuple, C: tl.constexpr
+def _write_work_list(
+    plan_ptr: tl.tensor, q_tiles: tl.tuple, worker: tl.tensor, bounds: tl.tuple, C: tl.constexpr
 ) -> None:
-    """A place's items, as if none were split. A place with no band gets an item with no query."""
-    first, first_offset, last, last_offset = walk
-    for base in range(first, tl.maximum(first, last) + 1, C.tile_rows):
-        q_tile = base + tl.arange(0, C.tile_rows)
-        real = q_tile <= last
-        size = read(q_tiles, scratch.Q_TILE_KV_TILES, q_tile, real)
+    """A worker's items, as if none were split. An idle worker gets an item with no query."""
+    first, first_offset, last, last_offset = bounds
+    for base in range(first, tl.maximum(first, last) + 1, C.padded_queries):
+        q_tile = base + tl.arange(0, C.padded_queries)
+        valid = q_tile <= last
+        size = read(q_tiles, scratch.Q_TILE_KV_TILES, q_tile, valid)
         begin = tl.where(q_tile == first, first_offset, 0)
         kv_tiles = tl.where((q_tile == last) & (last_offset > 0), last_offset, size) - begin
-        first_kv_tile = read(q_tiles, scratch.Q_TILE_FIRST_KV_TILE, q_tile, real) + begin
-        may_turn = 0 if C.deterministic else place % 2  # see `host.write.write_items`
-        backwards = 2 * kv_tiles * may_turn > size
+        first_kv_tile = read(q_tiles, scratch.Q_TILE_FIRST_KV_TILE, q_tile, valid) + begin
+        may_reverse = 0 if C.deterministic else worker % 2  # see `host.write.write_items`
+        backwards = 2 * kv_tiles * may_reverse > size
         first_kv_tile += tl.where(backwards, kv_tiles - 1, 0)
 
-        index = tl.where(q_tile == first, place, C.workers + q_tile)
-        item, kept = (
-            plan_ptr + fields.HEADER_WIDTH + index * fields.ITEM_WIDTH,
-            real | (q_tile == first),
-        )
+        index = tl.where(q_tile == first, worker, C.workers + q_tile)
+        item = plan_ptr + fields.HEADER_WIDTH + index * fields.ITEM_WIDTH
+        kept = valid | (q_tile == first)
         tl.store(item + fields.ITEM_FIRST_KV_TILE, first_kv_tile, mask=kept)
         tl.store(item + fields.ITEM_KV_TILES, kv_tiles, mask=kept)
         tl.store(item + fields.ITEM_DIRECTION, tl.where(backwards, -1, 1), mask=kept)
-        tl.store(
-            item + fields.ITEM_QUERY, read(q_tiles, scratch.Q_TILE_QUERY, q_tile, real), mask=kept
-        )
+        query = read(q_tiles, scratch.Q_TILE_QUERY, q_tile, valid)
+        tl.store(item + fields.ITEM_QUERY, query, mask=kept)
         tl.store(item + fields.ITEM_START, 0, mask=kept)
-        tl.store(
-            item + fields.ITEM_STOP, read(q_tiles, scratch.Q_TILE_QUERIES, q_tile, real), mask=kept
-        )
+        queries = read(q_tiles, scratch.Q_TILE_QUERIES, q_tile, valid)
+        tl.store(item + fields.ITEM_STOP, queries, mask=kept)
         tl.store(item + fields.ITEM_PARTIAL, -1, mask=kept)
-        tl.store(
-            item + fields.ITEM_NEXT, tl.where(q_tile < last, C.workers + q_tile + 1, -1), mask=kept
-        )
+        following = tl.where(q_tile < last, C.workers + q_tile + 1, -1)
+        tl.store(item + fields.ITEM_NEXT, following, mask=kept)
 
 
 @triton.jit
 def _split_item(tables: tl.tuple, index: tl.tensor, number: tl.tensor, C: tl.constexpr) -> None:
-    """Narrow an item to the queries that see its steps, and give those slots."""
+    """Narrow an item to the queries that see its KV tiles, and give each a partial."""
     plan_ptr, sources_ptr, kv_tiles_ptr = tables
     item = plan_ptr + fields.HEADER_WIDTH + index * fields.ITEM_WIDTH
-    first_kv_tile, kv_tiles = (
-        tl.load(item + fields.ITEM_FIRST_KV_TILE),
-        tl.load(item + fields.ITEM_KV_TILES),
-    )
+    first_kv_tile = tl.load(item + fields.ITEM_FIRST_KV_TILE)
+    kv_tiles = tl.load(item + fields.ITEM_KV_TILES)
     direction, size = tl.load(item + fields.ITEM_DIRECTION), tl.load(item + fields.ITEM_STOP)
     start, stop = 255, 0
     for base in range(0, kv_tiles, CHUNK):
@@ -186,11 +177,10 @@ def _split_item(tables: tl.tuple, index: tl.tensor, number: tl.tensor, C: tl.con
     tl.store(item + fields.ITEM_START, start)
     tl.store(item + fields.ITEM_STOP, stop)
     tl.store(item + fields.ITEM_PARTIAL, number * C.queries_per_tile)
-    query = tl.arange(0, C.tile_rows)
-    slot = tl.where(
-        (query >= start) & (query < stop), number * C.queries_per_tile + query - start, -1
-    )
-    tl.store(sources_ptr + query * 2 * C.workers + number, slot, mask=query < size)
+    query = tl.arange(0, C.padded_queries)
+    sees = (query >= start) & (query < stop)
+    partial = tl.where(sees, number * C.queries_per_tile + query - start, -1)
+    tl.store(sources_ptr + query * 2 * C.workers + number, partial, mask=query < size)
 
 
 @planning_kernel

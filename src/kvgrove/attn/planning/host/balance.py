@@ -1,67 +1,66 @@
-"""Deals bands out to the programs that run at once, and predicts how long that takes."""
+"""Balances query tiles over the workers as work items, and predicts how long those take."""
 
 import numpy as np
 
 from kvgrove.attn.planning.cost import BLEND, MERGE_US, CostModel
-from kvgrove.attn.planning.host.heaps import heapify, pack, sink, unpack
+from kvgrove.attn.planning.host.heaps import heapify, pack_key, sift_down, unpack_key
 from kvgrove.attn.planning.host.tiles import Q_TILE_FIRST_KV_TILE, Q_TILE_KV_TILES
 from kvgrove.runtime.numba_jit import Ints, numba_jit, numba_leaf
 
-NEVER = 2**40  # a share of steps that no band reaches
+NEVER = 2**40  # a quota that no query tile reaches, so that none is split
 
-# A piece is a run of a band's steps. It starts as a band does, so pieces can be dealt as bands.
-PIECE_FIRST_STEP = Q_TILE_FIRST_KV_TILE
-PIECE_STEPS = Q_TILE_KV_TILES
-PIECE_BAND = 2
-PIECE_WIDTH = 3
+# A schedule lists work items in the order in which they start. An entry begins as a query tile's
+# does, so a schedule can itself be balanced.
+WORK_FIRST_KV_TILE = Q_TILE_FIRST_KV_TILE
+WORK_KV_TILES = Q_TILE_KV_TILES
+WORK_Q_TILE = 2
+WORK_WIDTH = 3
 
 
 @numba_leaf
-def set_piece(pieces: Ints, index: int, first_kv_tile: int, kv_tiles: int, q_tile: int) -> None:
-    pieces[index, PIECE_FIRST_STEP], pieces[index, PIECE_STEPS] = first_kv_tile, kv_tiles
-    pieces[index, PIECE_BAND] = q_tile
+def set_work(schedule: Ints, index: int, first_kv_tile: int, kv_tiles: int, q_tile: int) -> None:
+    schedule[index, WORK_FIRST_KV_TILE], schedule[index, WORK_KV_TILES] = first_kv_tile, kv_tiles
+    schedule[index, WORK_Q_TILE] = q_tile
 
 
 @numba_jit
 def balance_q_tiles(
-    q_tiles: Ints, workers: int, share: int, cost: CostModel
+    q_tiles: Ints, workers: int, quota: int, cost: CostModel
 ) -> tuple[Ints, int, int, int]:
-    """Deal the bands out to `places` programs that run at once, about `share` steps to each.
+    """Give each worker about `quota` KV tiles. The quotas must cover all work and overheads.
 
-    The longest remaining work goes to the idlest place, and is cut where that place is full.
-    Equal bands are cut at equal positions, so they read a common prefix at the same time, and L2
-    serves all of them but one.
+    The longest remaining work goes to the idlest worker, and is split where that one is full.
+    Equal query tiles are split at equal positions, so they read a common prefix at the same time,
+    and L2 serves all of them but one.
 
-    The shares must add up to all the bands' steps and overheads, at least.
-    Returns the pieces in the order in which they would start, the load of the busiest place, the
-    number of cuts, and the most cuts in one band.
+    Returns the schedule, the busiest worker's load, the splits, and the most in one query tile.
     """
     count, overhead = len(q_tiles), cost.overhead
-    waiting, cuts = np.empty(count, np.int64), np.zeros(count, np.int64)
+    waiting, splits = np.empty(count, np.int64), np.zeros(count, np.int64)
     for q_tile in range(count):
-        waiting[q_tile] = pack(-q_tiles[q_tile, Q_TILE_KV_TILES], q_tile)
+        waiting[q_tile] = pack_key(-q_tiles[q_tile, Q_TILE_KV_TILES], q_tile)
     heapify(waiting, count)
     loads = np.zeros(workers, np.int64)
-    least = max(min(overhead, share // 2), 1)
-    # One cut fills each place. What those cuts' overheads displace is then cut `least` at a time.
-    pieces = np.empty((count + workers * (overhead + 2), PIECE_WIDTH), np.int64)
-    dealt = busiest = deepest = 0
+    least = max(min(overhead, quota // 2), 1)
+    # One split fills each worker. What their overheads displace is then split `least` at a time.
+    schedule = np.empty((count + workers * (overhead + 2), WORK_WIDTH), np.int64)
+    items = busiest = deepest = 0
     while count:
-        negated, q_tile = unpack(waiting[0])
-        left, kv_tiles = -negated, max(share - loads[0], least)
+        negated, q_tile = unpack_key(waiting[0])
+        left, kv_tiles = -negated, max(quota - loads[0], least)
         kv_tiles += -kv_tiles & (cost.iteration_tiles - 1)
         if left - kv_tiles < least:
             kv_tiles, count = left, count - 1
-            sink(waiting, count, 0, waiting[count])
+            sift_down(waiting, count, 0, waiting[count])
         else:
-            sink(waiting, count, 0, pack(kv_tiles - left, q_tile))
-            cuts[q_tile] += 1
+            sift_down(waiting, count, 0, pack_key(kv_tiles - left, q_tile))
+            splits[q_tile] += 1
         load = loads[0] + kv_tiles + overhead
-        sink(loads, workers, 0, load)
+        sift_down(loads, workers, 0, load)
         end = q_tiles[q_tile, Q_TILE_FIRST_KV_TILE] + q_tiles[q_tile, Q_TILE_KV_TILES]
-        set_piece(pieces, dealt, end - left, kv_tiles, q_tile)
-        dealt, busiest, deepest = dealt + 1, max(busiest, load), max(deepest, cuts[q_tile])
-    return pieces[:dealt], busiest, dealt - len(q_tiles), deepest
+        set_work(schedule, items, end - left, kv_tiles, q_tile)
+        items, busiest, deepest = items + 1, max(busiest, load), max(deepest, splits[q_tile])
+    return schedule[:items], busiest, items - len(q_tiles), deepest
 
 
 @numba_jit
@@ -70,22 +69,22 @@ def best_balance(
     cost: CostModel,
     distinct: int,
     tokens: int,
-    crossing: float,
+    sharers: float,
     budget: int,
     fill: bool,
 ) -> tuple[Ints, int, float]:
-    """The bands left whole, or dealt evenly to all the places, or to fewer if the batch is small.
+    """Leave the query tiles whole, or split them evenly over all the workers, or over fewer.
 
-    `crossing` is the queries that see an average step, and `budget` the most slots to use.
-    With `fill`, a deal that leaves places empty counts as infinitely slow.
-    Returns the fastest deal's pieces, a bound on its slots, and its time.
+    `sharers` is how many queries see an average KV tile, and `budget` the most partials to use.
+    With `fill`, a schedule that leaves workers idle counts as infinitely slow.
+    Returns the fastest schedule, a bound on its partials, and its time.
     """
     count, work = len(q_tiles), 0
     for q_tile in range(count):
         work += q_tiles[q_tile, Q_TILE_KV_TILES] + cost.overhead
-    slowing = 1 + cost.pairing * min(crossing / cost.queries_per_tile, 1.0)
+    slowdown = 1 + cost.full_tile_penalty * min(sharers / cost.queries_per_tile, 1.0)
     best, busiest, _, _ = balance_q_tiles(q_tiles, cost.workers, NEVER, cost)
-    best_slots, best_us = 0, predict(cost, slowing * busiest, count, distinct, 0.0, 0)
+    best_partials, best_us = 0, predict(cost, slowdown * busiest, count, distinct, 0.0, 0)
     if fill and count < cost.workers:
         best_us = np.inf
     parts = max(cost.resident, 2)
@@ -93,24 +92,26 @@ def best_balance(
         workers = max(cost.workers * part // parts, 1)
         if count >= workers and part < parts:
             continue
-        pieces, busiest, cuts, depth = balance_q_tiles(q_tiles, workers, -(-work // workers), cost)
-        # A split band needs a slot for each query, and another for each that a cut crosses.
-        split = min(cuts, count)
-        partials = split * tokens / max(count, 1) + cuts * min(crossing, cost.queries_per_tile)
-        time = predict(cost, slowing * busiest, len(pieces), distinct, partials, depth)
-        if time < best_us and (split + cuts) * cost.queries_per_tile <= budget:
-            best, best_slots, best_us = pieces, (split + cuts) * cost.queries_per_tile, time
-    return best, best_slots, best_us
+        quota = -(-work // workers)
+        schedule, busiest, splits, depth = balance_q_tiles(q_tiles, workers, quota, cost)
+        # Each query of a split tile needs a partial, and one more for each split in its keys.
+        divided = min(splits, count)
+        partials = divided * tokens / max(count, 1) + splits * min(sharers, cost.queries_per_tile)
+        time = predict(cost, slowdown * busiest, len(schedule), distinct, partials, depth)
+        most_partials = (divided + splits) * cost.queries_per_tile
+        if time < best_us and most_partials <= budget:
+            best, best_partials, best_us = schedule, most_partials, time
+    return best, best_partials, best_us
 
 
 @numba_leaf
 def predict(
     cost: CostModel, busiest: float, items: int, distinct: int, partials: float, depth: int
 ) -> float:
-    """The time of a launch whose busiest place walks so many steps."""
-    crowd = min(max(items * cost.crowd_per_item, 1), cost.resident)
-    computing = busiest * cost.kv_tile_us * (1 + cost.crowding * (crowd - 1))
+    """The time of a launch whose busiest worker has so many KV tiles."""
+    occupancy = min(max(items * cost.occupancy_per_item, 1), cost.resident)
+    computing = busiest * cost.kv_tile_us * (1 + cost.contention * (occupancy - 1))
     time: float = (computing**BLEND + (distinct * cost.token_us) ** BLEND) ** (1 / BLEND)
     if partials:
-        time += MERGE_US + partials * cost.partial_us + depth * cost.link_us
+        time += MERGE_US + partials * cost.partial_us + depth * cost.depth_us
     return cost.start_us + time

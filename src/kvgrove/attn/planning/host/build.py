@@ -35,9 +35,9 @@ FASTEST = -1  # of the candidates
 TIGHT = (0, 0, 0, 0, 0)  # in place of a fixed layout's offsets
 
 # Plain tuples, since named ones are slow to pass to and from Python.
-Counts = tuple[int, int, int, int, int]  # places, merges, slots, tokens, and the deepest merge
+Counts = tuple[int, int, int, int, int]  # workers, merges, partials, tokens, and the deepest merge
 BatchStats = tuple[int, int, int, int]  # the largest block id; tokens attended, distinct and loaded
-Choice = tuple[int, float, int]  # the offer's number, the predicted time, and how many candidates
+Choice = tuple[int, float, int]  # the tile config's number, the predicted time, the candidates
 
 
 class HostPlan(NamedTuple):
@@ -101,13 +101,13 @@ def build_words(
     fixed: Offsets,
     candidate: int,
 ) -> tuple[Ints, Offsets, Counts, BatchStats, Choice]:
-    """Sort the rows, divide the work, and write the tables of one candidate.
+    """Sort the rows, cut and balance query tiles, and write the tables of one candidate.
 
     There are no words if a block id is bad, or if the offsets show that the plan is too large.
     """
     options = PlanOptions(*plain_options)
     forest = sort_forest(table, lengths, query_lens, block_size, anchor_tokens, options)
-    if not forest.sound:
+    if not forest.valid:
         return np.empty(0, np.int32), TIGHT, (0, 0, 0, 0, 0), (0, 0, 0, 0), (0, 0.0, 0)
     batch = SortedBatch(forest, list_queries(forest, query_lens, options), block_size, options)
     found = candidates(table, batch, configs)
@@ -122,7 +122,7 @@ def build_words(
     tables = view_tables(words, offsets, config.kv_tile_width)
     write_kv_tiles(tables.kv_tiles, table, forest, batch.queries.firsts, chosen.tiling, block_size)
     counts = _write_rest(tables, batch, chosen, config)
-    items = len(chosen.pieces)
+    items = len(chosen.schedule)
     if fixed != TIGHT or (config.persistent and items > config.workers):
         link_work_lists(tables.items, items, config.workers, config.overhead)
     loaded = count_loaded(tables.kv_tiles, chosen.tiling.q_tiles)
@@ -142,28 +142,27 @@ def _fastest(found: list[Candidate]) -> int:
 @numba_leaf
 def _place(batch: SortedBatch, chosen: Candidate, config: ConfigRecord, fixed: Offsets) -> Offsets:
     """Where the tables lie, and where their used part ends."""
-    kv_tiles = (
-        chosen.tiling.kv_tiles + 1
-    ) * config.kv_tile_width  # an item with none still peeks at one
+    # One KV tile is spare, since a work item with none still reads its first.
+    kv_tiles = (chosen.tiling.kv_tiles + 1) * config.kv_tile_width
     if fixed != TIGHT:
         queries_at, merges_at, sources_at, kv_tiles_at, _ = fixed
         return queries_at, merges_at, sources_at, kv_tiles_at, kv_tiles_at + kv_tiles
     tokens, partials = len(batch.queries.table), chosen.most_partials
-    return place_tables(len(chosen.pieces), tokens, tokens if partials else 0, partials, kv_tiles)
+    return place_tables(len(chosen.schedule), tokens, tokens if partials else 0, partials, kv_tiles)
 
 
 @numba_jit
 def _write_rest(
     tables: Tables, batch: SortedBatch, chosen: Candidate, config: ConfigRecord
 ) -> Counts:
-    """Fill the other tables, once the steps are written."""
-    queries, pieces, q_tiles = batch.queries.table, chosen.pieces, chosen.tiling.q_tiles
+    """Fill the other tables, once the KV tiles are written."""
+    queries, schedule, q_tiles = batch.queries.table, chosen.schedule, chosen.tiling.q_tiles
     tables.header[HEADER_TOKENS] = len(queries)
     for query in range(len(queries)):
         for field in range(QUERY_WIDTH):
             tables.queries[query, field] = queries[query, field]
-    items = tables.items[: len(pieces)]
-    partials = write_items(items, pieces, q_tiles, tables.kv_tiles, batch.options.deterministic)
+    items = tables.items[: len(schedule)]
+    partials = write_items(items, schedule, q_tiles, tables.kv_tiles, batch.options.deterministic)
     merges, depth = write_merges(tables.merges, tables.sources, items, queries)
     workers = min(len(items), config.workers) if config.persistent else len(items)
     return workers, merges, partials, len(queries), depth

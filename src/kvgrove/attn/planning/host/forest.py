@@ -12,7 +12,7 @@ from kvgrove.runtime.numba_jit import Ints, divide, numba_entry, numba_jit, numb
 
 
 class Forest(NamedTuple):
-    """A batch's rows in dictionary order of their blocks, which is a walk of its prefix forest.
+    """A batch's rows in dictionary order of their blocks: its prefix forest, depth first.
 
     The rows under any node are neighbours, and two rows have as many tokens in common as the
     least `shared` between them. So these arrays, all [rows], describe the whole forest.
@@ -24,7 +24,7 @@ class Forest(NamedTuple):
     starts: Ints  # the first token that any of its queries sees
     lengths: Ints  # its tokens
     shared: Ints  # up to where they equal those of the row before it, from the later start on
-    sound: bool  # whether every block id in use is one
+    valid: bool  # whether every entry in use is a block id
     max_block: int  # the largest block id in use, or -1
     attended: int  # tokens, counted once for each row that has them
     distinct: int  # tokens, counted once
@@ -34,7 +34,7 @@ def find_forest(table: Ints, lengths: Ints, block_size: int) -> Forest:
     """The forest of whole rows."""
     ones = np.ones_like(lengths)
     forest = _sort_whole_rows(table, lengths, ones, block_size)
-    if not forest.sound:
+    if not forest.valid:
         refuse_block_ids(table, lengths, block_size, ones, PlanOptions())
     return forest
 
@@ -63,14 +63,14 @@ def sort_forest(
         sorted_starts[index], sorted_lengths[index] = starts[row], lengths[row]
     if not options.share:
         shared[:] = 0
-    sound = low >= 0 and high <= MAX_BLOCK_ID
-    return Forest(rows, sorted_starts, sorted_lengths, shared, sound, high, attended, distinct)
+    valid = low >= 0 and high <= MAX_BLOCK_ID
+    return Forest(rows, sorted_starts, sorted_lengths, shared, valid, high, attended, distinct)
 
 
 def refuse_block_ids(
     table: Ints, lengths: Ints, block_size: int, query_lens: Ints, options: PlanOptions
 ) -> NoReturn:
-    """Name the first entry that makes the batch's forest unsound."""
+    """Name the first entry that makes the batch's forest invalid."""
     starts = np.maximum(lengths - query_lens + 1 - options.window, 0)
     edges = np.arange(table.shape[1] + 1) * block_size
     used = (edges[1:] > starts[:, None]) & (edges[:-1] < lengths[:, None])
@@ -94,8 +94,8 @@ class Node:
 
 def grow_nodes(lengths: Ints, shared: Ints) -> list[Node]:
     """A forest's roots as explicit trees, for showing to people. Planning has no need of them."""
-    ground = Node(0, 0, 0, 0)
-    path = [ground]
+    root = Node(0, 0, 0, 0)
+    path = [root]
     for row, (length, common) in enumerate(zip(lengths.tolist(), shared.tolist(), strict=True)):
         while len(path) > 1 and path[-1].start >= common:
             path.pop().last_row = row
@@ -107,7 +107,7 @@ def grow_nodes(lengths: Ints, shared: Ints) -> list[Node]:
             fork.children.append(path[-1])
     for node in path:
         node.last_row = len(lengths)
-    return ground.children
+    return root.children
 
 
 @numba_entry

@@ -6,25 +6,25 @@ _INDEX_BITS = 26  # no plan has more items
 
 
 @numba_leaf
-def pack(priority: int, index: int) -> int:
+def pack_key(priority: int, index: int) -> int:
     """One key that sorts as the pair does."""
     return priority << _INDEX_BITS | index
 
 
 @numba_leaf
-def unpack(key: int) -> tuple[int, int]:
+def unpack_key(key: int) -> tuple[int, int]:
     return key >> _INDEX_BITS, key & (1 << _INDEX_BITS) - 1
 
 
 @numba_leaf
 def heapify(heap: Ints, size: int) -> None:
     for at in range(size // 2 - 1, -1, -1):
-        sink(heap, size, at, heap[at])
+        sift_down(heap, size, at, heap[at])
 
 
 @numba_leaf
-def sink(heap: Ints, size: int, top: int, key: int) -> None:
-    """Put `key` in place of `heap[top]`, and let it sink within `heap[:size]`."""
+def sift_down(heap: Ints, size: int, top: int, key: int) -> None:
+    """Put `key` in place of `heap[top]`, and move it down within `heap[:size]`."""
     at = top
     while 2 * at + 1 < size:
         child = 2 * at + 1

@@ -1,7 +1,7 @@
-"""Segments: the fixed stretches of positions that make deterministic plans splittable.
+"""Segments: the fixed ranges of positions that make deterministic plans splittable.
 
 In deterministic mode a query's result is that of each segment, folded together from the left.
-One program may do all of that, or each segment may go to a program of its own and the merge do
+One work item may do all of that, or each segment may be a work item of its own and the merge do
 the folding: the arithmetic is the same. Segments have 256 tokens up to position 8,192, and from
 there on each doubling of the position has 16.
 """
@@ -9,13 +9,13 @@ there on each doubling of the position has 16.
 import numpy as np
 
 from kvgrove.attn.plan.tables import KV_TILE_MASK, KV_TILE_POSITION, SEGMENT_BITS, SEGMENT_TOKENS
-from kvgrove.attn.planning.host.balance import PIECE_WIDTH, set_piece
+from kvgrove.attn.planning.host.balance import WORK_WIDTH, set_work
 from kvgrove.attn.planning.host.tiles import (
     Q_TILE_FIRST_KV_TILE,
     Q_TILE_KV_TILES,
     Q_TILE_QUERIES,
-    WALK_LINK_START,
-    WALK_LINK_STOP,
+    RANGE_REUSE_START,
+    RANGE_REUSE_STOP,
 )
 from kvgrove.runtime.numba_jit import Ints, numba_jit, numba_leaf
 
@@ -29,12 +29,12 @@ def segment_start(position: int) -> int:
 
 
 @numba_jit
-def whole_segments(walks: Ints, block_n: int) -> Ints:
-    """Links cut back to the end of a segment, so that a query's segment is one run of steps."""
-    trimmed = walks.copy()
-    for walk in trimmed:
-        stop = segment_start(walk[WALK_LINK_STOP] * block_n) // block_n
-        walk[WALK_LINK_STOP] = max(stop, walk[WALK_LINK_START])
+def whole_segments(ranges: Ints, block_n: int) -> Ints:
+    """Reuse only whole segments, so that each of a query's segments is one run of KV tiles."""
+    trimmed = ranges.copy()
+    for row in trimmed:
+        stop = segment_start(row[RANGE_REUSE_STOP] * block_n) // block_n
+        row[RANGE_REUSE_STOP] = max(stop, row[RANGE_REUSE_START])
     return trimmed
 
 
@@ -42,40 +42,32 @@ def whole_segments(walks: Ints, block_n: int) -> Ints:
 def split_at_segments(
     q_tiles: Ints, kv_tiles: Ints, block_n: int, longest: int, budget: int
 ) -> tuple[Ints, int, int]:
-    """Cut bands of more than `longest` steps into segments. Their links must be whole ones.
+    """Split query tiles of more than `longest` KV tiles into segments, after `whole_segments`.
 
-    Returns the pieces, their slots, and the most pieces of one band.
-    It gives up once the slots exceed `budget`.
+    Returns the work items, their partials, and the most items of one query tile.
+    It gives up once the partials exceed `budget`.
     """
-    # Every segment needs a slot, and only the last band can overdraw the budget.
-    pieces = np.empty((len(q_tiles) + budget + len(kv_tiles), PIECE_WIDTH), np.int64)
+    # Every segment needs a partial, and only the last query tile can overdraw the budget.
+    items = np.empty((len(q_tiles) + budget + len(kv_tiles), WORK_WIDTH), np.int64)
     count = partials = deepest = 0
     for index, q_tile in enumerate(q_tiles):
-        first, end = (
-            q_tile[Q_TILE_FIRST_KV_TILE],
-            q_tile[Q_TILE_FIRST_KV_TILE] + q_tile[Q_TILE_KV_TILES],
-        )
+        first = q_tile[Q_TILE_FIRST_KV_TILE]
+        end = first + q_tile[Q_TILE_KV_TILES]
         if end - first <= longest:
-            set_piece(pieces, count, first, end - first, index)
+            set_work(items, count, first, end - first, index)
             count += 1
             continue
         before, last = count, 0
         for kv_tile in range(first, end):
-            mask, following = (
-                kv_tiles[kv_tile, KV_TILE_MASK],
-                kv_tiles[kv_tile, KV_TILE_POSITION] + block_n,
-            )
+            mask = kv_tiles[kv_tile, KV_TILE_MASK]
+            following = kv_tiles[kv_tile, KV_TILE_POSITION] + block_n
             last = max(last, min(mask >> 8 & 255, q_tile[Q_TILE_QUERIES]))
             same_row = kv_tile + 1 < end and kv_tiles[kv_tile + 1, KV_TILE_MASK] & 255 == mask & 255
             if not same_row or segment_start(following) == following:
-                set_piece(pieces, count, first, kv_tile + 1 - first, index)
-                count, partials, first, last = (
-                    count + 1,
-                    partials + last - (mask & 255),
-                    kv_tile + 1,
-                    0,
-                )
+                set_work(items, count, first, kv_tile + 1 - first, index)
+                partials += last - (mask & 255)
+                count, first, last = count + 1, kv_tile + 1, 0
         deepest = max(deepest, count - before)
         if partials > budget:
             break
-    return pieces[:count], partials, deepest
+    return items[:count], partials, deepest

@@ -4,14 +4,14 @@ import numpy as np
 
 from kvgrove.runtime.numba_jit import Ints, divide, numba_inline, numba_jit, numba_leaf, unsigned
 
-_LANES = 8  # blocks that are compared at once
+_UNROLL = 8  # blocks that are compared at once
 
 Run = tuple[Ints, Ints]  # rows, and the tokens that each shares with the one before
 
 
 @numba_jit
 def sort_rows(table: Ints, anchors: Ints, lengths: Ints, block_size: int) -> Run:
-    """Sort by anchor, then by the blocks from there on."""
+    """Sort by anchor (see `PlanOptions.anchor_tokens`), then by the blocks from there on."""
     count = len(lengths)
     # A merge peeks at what the row after the last one shares.
     given = np.empty(count, np.int64), np.zeros(count + 1, np.int64)
@@ -32,7 +32,7 @@ def _merge_pairs(
     """Merge sorted runs of `width` rows, two by two."""
     (rows, shared), (merged_rows, merged_shared), one = given, merged, unsigned(1)
     for start in range(0, len(rows), 2 * width):
-        place = left = unsigned(start)
+        to = left = unsigned(start)
         middle = right = unsigned(min(start + width, len(rows)))
         end = unsigned(min(start + 2 * width, len(rows)))
         # What the head of each run shares with the row last taken. Both follow that row in
@@ -50,18 +50,18 @@ def _merge_pairs(
                 left_shared = left_shared if take_left else common
                 right_shared = common if take_left else right_shared
             # No branch from here on, as the processor would guess it wrong half the time.
-            merged_rows[place] = a if take_left else b
-            merged_shared[place] = left_shared if take_left else right_shared
+            merged_rows[to] = a if take_left else b
+            merged_shared[to] = left_shared if take_left else right_shared
             taken = unsigned(take_left)
-            place, left, right = place + one, left + taken, right + one - taken
+            to, left, right = to + one, left + taken, right + one - taken
             following = shared[left if take_left else right]
             left_shared = following if take_left else left_shared
             right_shared = right_shared if take_left else following
 
         rest, rest_shared = (left, left_shared) if left < middle else (right, right_shared)
-        while place < end:
-            merged_rows[place], merged_shared[place] = rows[rest], rest_shared
-            place, rest, rest_shared = place + one, rest + one, shared[rest + one]
+        while to < end:
+            merged_rows[to], merged_shared[to] = rows[rest], rest_shared
+            to, rest, rest_shared = to + one, rest + one, shared[rest + one]
 
 
 @numba_inline
@@ -71,13 +71,13 @@ def compare_rows(
     """The tokens that two rows share, `known` at least, and whether `a` sorts first."""
     shorter = min(lengths[a], lengths[b])
     column, end = divide(known, block_size), divide(shorter + block_size - 1, block_size)
-    while column + _LANES <= end:
+    while column + _UNROLL <= end:
         differ = False
-        for lane in range(_LANES):
-            differ |= table[a, unsigned(column + lane)] != table[b, unsigned(column + lane)]
+        for offset in range(_UNROLL):
+            differ |= table[a, unsigned(column + offset)] != table[b, unsigned(column + offset)]
         if differ:
             break
-        column += _LANES
+        column += _UNROLL
     while column < end:
         ours, theirs = table[a, unsigned(column)], table[b, unsigned(column)]
         if ours != theirs:

@@ -20,18 +20,18 @@ from kvgrove.attn.plan.tables import (
     MERGE_TOKEN,
     QUERY_TOKEN,
 )
-from kvgrove.attn.planning.host.balance import PIECE_BAND, PIECE_FIRST_STEP, PIECE_STEPS
+from kvgrove.attn.planning.host.balance import WORK_FIRST_KV_TILE, WORK_KV_TILES, WORK_Q_TILE
 from kvgrove.attn.planning.host.forest import Forest
-from kvgrove.attn.planning.host.heaps import heapify, pack, sink, unpack
+from kvgrove.attn.planning.host.heaps import heapify, pack_key, sift_down, unpack_key
 from kvgrove.attn.planning.host.tiles import (
     Q_TILE_FIRST_KV_TILE,
     Q_TILE_KV_TILES,
     Q_TILE_QUERIES,
     Q_TILE_QUERY,
-    WALK_BEGIN,
-    WALK_END,
-    WALK_LINK_START,
-    WALK_LINK_STOP,
+    RANGE_BEGIN,
+    RANGE_END,
+    RANGE_REUSE_START,
+    RANGE_REUSE_STOP,
     Tiling,
 )
 from kvgrove.runtime.numba_jit import Ints, numba_inline, numba_jit, numba_leaf, unsigned
@@ -43,28 +43,28 @@ _POSITION_BITS = MAX_ROW_TOKENS.bit_length()
 def write_kv_tiles(
     kv_tiles: Ints, table: Ints, forest: Forest, firsts: Ints, tiling: Tiling, block_size: int
 ) -> None:
-    """Fill `steps` with the walk of every tile."""
-    block_n, walks, first_rows = tiling.block_n, tiling.walks, tiling.first_rows
+    """Fill `kv_tiles` with the list of every row tile."""
+    block_n, ranges, first_rows = tiling.block_n, tiling.ranges, tiling.first_rows
     fragment_tokens = block_n // (kv_tiles.shape[1] - KV_TILE_BLOCKS)
-    # This product and shift divide any position by the block size exactly, and sooner.
+    # This multiply and shift divide any position by the block size exactly, and sooner.
     shift = _POSITION_BITS + int(np.log2(block_size))
     inverse = -(-(1 << shift) // block_size)
     kv_tile = 0
     for index in range(len(first_rows) - 1):
         first, last = first_rows[index], first_rows[index + 1]
         for row in range(first, last):
-            # The row walks what it does not take from the one before.
+            # The row lists what it does not reuse from the one before.
             start, length, blocks = forest.starts[row], forest.lengths[row], table[forest.rows[row]]
-            begin, end = walks[row, WALK_BEGIN], walks[row, WALK_END]
-            link = (walks[row, WALK_LINK_START], walks[row, WALK_LINK_STOP])
-            gap_start, gap_stop = link if row > first else (end, end)
+            begin, end = ranges[row, RANGE_BEGIN], ranges[row, RANGE_END]
+            reused = (ranges[row, RANGE_REUSE_START], ranges[row, RANGE_REUSE_STOP])
+            gap_start, gap_stop = reused if row > first else (end, end)
             for low, high in ((begin, gap_start), (gap_stop, end)):
                 if low == high:
                     continue
                 run, kv_tile = kv_tiles[kv_tile : kv_tile + high - low], kv_tile + high - low
                 at = low
                 while at < high:
-                    stop, change = _follow_links(walks, row, last, at, high)
+                    stop, change = _find_sharers(ranges, row, last, at, high)
                     seen_by = firsts[row] - firsts[first]
                     seen_by |= min(firsts[stop] - firsts[first], 255) << 8
                     while at < change:
@@ -73,22 +73,22 @@ def write_kv_tiles(
                         run[unsigned(at - low), KV_TILE_MASK] = seen_by | tokens << 16 | skip << 24
                         run[unsigned(at - low), KV_TILE_POSITION] = position
                         at += 1
-                for span in range(kv_tiles.shape[1] - KV_TILE_BLOCKS):
+                for fragment in range(kv_tiles.shape[1] - KV_TILE_BLOCKS):
                     for entry in range(high - low):
-                        position = (low + entry) * block_n + span * fragment_tokens
+                        position = (low + entry) * block_n + fragment * fragment_tokens
                         column = min(max(position, start), length - 1) * inverse >> shift
-                        run[entry, unsigned(KV_TILE_BLOCKS + span)] = blocks[unsigned(column)]
+                        run[entry, unsigned(KV_TILE_BLOCKS + fragment)] = blocks[unsigned(column)]
 
 
 @numba_inline
-def _follow_links(walks: Ints, row: int, last: int, at: int, high: int) -> tuple[int, int]:
-    """Later rows see a row's step too, for as long as the links between them hold.
+def _find_sharers(ranges: Ints, row: int, last: int, at: int, high: int) -> tuple[int, int]:
+    """Later rows see a row's KV tile too, for as long as each reuses it from the one before.
 
-    Returns the first row that does not see the step `at`, and the step where that may change.
+    Returns the first row that does not see KV tile `at`, and the KV tile where that may change.
     """
     change = high
     for later in range(row + 1, last):
-        start, stop = walks[later, WALK_LINK_START], walks[later, WALK_LINK_STOP]
+        start, stop = ranges[later, RANGE_REUSE_START], ranges[later, RANGE_REUSE_STOP]
         if not start <= at < stop:
             return later, min(change, start) if at < start else change
         change = min(change, stop)
@@ -97,7 +97,7 @@ def _follow_links(walks: Ints, row: int, last: int, at: int, high: int) -> tuple
 
 @numba_leaf
 def count_loaded(kv_tiles: Ints, q_tiles: Ints) -> int:
-    """The tokens that the bands load."""
+    """The tokens that the query tiles load."""
     loaded = 0
     for q_tile in q_tiles:
         for kv_tile in range(q_tile[Q_TILE_KV_TILES]):
@@ -107,56 +107,52 @@ def count_loaded(kv_tiles: Ints, q_tiles: Ints) -> int:
 
 
 @numba_leaf
-def write_items(items: Ints, pieces: Ints, q_tiles: Ints, kv_tiles: Ints, forwards: bool) -> int:
-    """Fill `items` from `pieces`. Returns how many slots they need."""
+def write_items(items: Ints, schedule: Ints, q_tiles: Ints, kv_tiles: Ints, forwards: bool) -> int:
+    """Fill `items` from `schedule`. Returns how many partials they need."""
     partials = 0
-    for index, piece in enumerate(pieces):
-        q_tile, first, count = (
-            q_tiles[piece[PIECE_BAND]],
-            piece[PIECE_FIRST_STEP],
-            piece[PIECE_STEPS],
-        )
-        start, stop, slot = 0, q_tile[Q_TILE_QUERIES], -1
+    for index, work in enumerate(schedule):
+        q_tile = q_tiles[work[WORK_Q_TILE]]
+        first, count = work[WORK_FIRST_KV_TILE], work[WORK_KV_TILES]
+        start, stop, partial = 0, q_tile[Q_TILE_QUERIES], -1
         if count < q_tile[Q_TILE_KV_TILES]:
             start, last = kv_tiles[first, KV_TILE_MASK] & 255, 0
             for kv_tile in range(first, first + count):
                 last = max(last, kv_tiles[kv_tile, KV_TILE_MASK] >> 8 & 255)
             stop = min(stop, last)
-            slot, partials = partials, partials + stop - start
-        # Shared steps come first and are bound by arithmetic; private ones are bound by memory.
-        # With every other band walking backwards, both are in use all the time.
-        backwards = (
-            not forwards and piece[PIECE_BAND] % 2 == 1 and 2 * count > q_tile[Q_TILE_KV_TILES]
-        )
+            partial, partials = partials, partials + stop - start
+        # Shared KV tiles come first and are bound by arithmetic; private ones are bound by memory.
+        # With every other query tile running backwards, both are in use all the time.
+        may_reverse = not forwards and work[WORK_Q_TILE] % 2 == 1
+        backwards = may_reverse and 2 * count > q_tile[Q_TILE_KV_TILES]
 
         item = items[index]
         item[ITEM_FIRST_KV_TILE] = first + count - 1 if backwards else first
         item[ITEM_KV_TILES], item[ITEM_DIRECTION] = count, -1 if backwards else 1
         item[ITEM_QUERY], item[ITEM_START], item[ITEM_STOP] = q_tile[Q_TILE_QUERY], start, stop
-        item[ITEM_PARTIAL], item[ITEM_NEXT] = slot, -1
+        item[ITEM_PARTIAL], item[ITEM_NEXT] = partial, -1
     return partials
 
 
 @numba_jit
 def link_work_lists(items: Ints, count: int, workers: int, overhead: int) -> None:
-    """Fit the first `count` items to a launch of just `places`: each follows the first to end."""
+    """Link the first `count` items into work lists: each goes to the worker that ends first."""
     items[count:workers] = 0
     items[count:workers, ITEM_NEXT] = -1
     ends = np.empty(workers, np.int64)
     for index in range(workers):
-        ends[index] = pack(items[index, ITEM_KV_TILES] + overhead, index)
+        ends[index] = pack_key(items[index, ITEM_KV_TILES] + overhead, index)
     heapify(ends, workers)
     for index in range(workers, count):
-        end, before = unpack(ends[0])
+        end, before = unpack_key(ends[0])
         items[before, ITEM_NEXT] = index
-        sink(ends, workers, 0, pack(end + items[index, ITEM_KV_TILES] + overhead, index))
+        sift_down(ends, workers, 0, pack_key(end + items[index, ITEM_KV_TILES] + overhead, index))
 
 
 @numba_jit
 def write_merges(merges: Ints, sources: Ints, items: Ints, queries: Ints) -> tuple[int, int]:
-    """List the slots of each query that no item finishes, in the order of their steps.
+    """List the partials of each query that no item finishes, in the order of their KV tiles.
 
-    Returns how many such queries there are, and the most slots that one has.
+    Returns how many such queries there are, and the most partials that one has.
     """
     counts = np.zeros(len(queries), np.int64)
     for item in items:
@@ -177,11 +173,11 @@ def write_merges(merges: Ints, sources: Ints, items: Ints, queries: Ints) -> tup
     waiting, split = np.empty(len(items), np.int64), 0
     for index in range(len(items)):
         if items[index, ITEM_PARTIAL] >= 0:
-            waiting[split], split = pack(items[index, ITEM_FIRST_KV_TILE], index), split + 1
+            waiting[split], split = pack_key(items[index, ITEM_FIRST_KV_TILE], index), split + 1
     heapify(waiting, split)
     for left in range(split - 1, -1, -1):
-        item = items[unpack(waiting[0])[1]]
-        sink(waiting, left, 0, waiting[left])
+        item = items[unpack_key(waiting[0])[1]]
+        sift_down(waiting, left, 0, waiting[left])
         for offset in range(item[ITEM_STOP] - item[ITEM_START]):
             query = item[ITEM_QUERY] + item[ITEM_START] + offset
             sources[cursors[query]] = item[ITEM_PARTIAL] + offset

@@ -1,23 +1,29 @@
-"""The attention kernel: one program walks an item's steps for one KV head.
+"""The attention kernel: one program runs a work item, or a work list, for one KV head.
 
-A program's matrix has `lanes` query vectors: a group of heads of the band's first query, then of
-its second, and so on. For MLA there is no V, as the keys serve for it, and queries and keys have a
-second, rotary part. A band that was cut for Hopper's kernel is too wide, and is run in slices.
+Q has `block_m` rows: the GQA group of the tile's first query, then of its second, and so on. MLA
+has no V, as the keys serve for it, and its queries and keys have a second, rotary part. A query
+tile that was cut for Hopper's kernel has too many rows, and is run in slices.
 """
 
 import triton
 import triton.language as tl
 
 from kvgrove.attn.backends.triton.kernels.common import (
-    await_inputs,
     dot,
-    finish,
-    held_width,
+    griddep_wait,
     load_scale,
-    vectors,
+    padded_dim,
+    store_output,
+    vector_ptrs,
 )
-from kvgrove.attn.backends.triton.kernels.loads import load_cache, read_step
-from kvgrove.attn.backends.triton.kernels.softmax import LOG2_E, LOWEST, absorb, empty_state, tanh
+from kvgrove.attn.backends.triton.kernels.loads import load_cache, read_kv_tile
+from kvgrove.attn.backends.triton.kernels.softmax import (
+    LOG2_E,
+    LOWEST,
+    empty_state,
+    merge_state,
+    tanh,
+)
 from kvgrove.attn.plan.fields import (
     HEADER_WIDTH,
     ITEM_DIRECTION,
@@ -91,14 +97,13 @@ def attend_items(
         while index >= 0 if INTERPRETED else tl.condition(index >= 0, disable_licm=True):
             item = plan_ptr + HEADER_WIDTH + index * ITEM_WIDTH
             index = tl.load(item + ITEM_NEXT)
-            if tl.load(item + ITEM_STOP) == 0:  # a place that a small batch leaves idle
-                await_inputs(C.overlap)
+            if tl.load(item + ITEM_STOP) == 0:  # a worker that a small batch leaves idle
+                griddep_wait(C.overlap)
             else:
                 _run_item(inputs, outputs, partial_ptr, tables, item, C)
     else:
-        _run_item(
-            inputs, outputs, partial_ptr, tables, plan_ptr + HEADER_WIDTH + index * ITEM_WIDTH, C
-        )
+        item = plan_ptr + HEADER_WIDTH + index * ITEM_WIDTH
+        _run_item(inputs, outputs, partial_ptr, tables, item, C)
 
 
 @triton.jit
@@ -112,35 +117,35 @@ def _run_item(
 ) -> None:
     start, stop = tl.load(item + ITEM_START), tl.load(item + ITEM_STOP)
     if C.sliced:
-        first_lane = tl.program_id(1) * C.block_m
-        start = tl.maximum(start, first_lane // C.heads_per_program)
-        stop = tl.minimum(stop, (first_lane + C.block_m - 1) // C.heads_per_program + 1)
+        first_m = tl.program_id(1) * C.block_m
+        start = tl.maximum(start, first_m // C.heads_per_program)
+        stop = tl.minimum(stop, (first_m + C.block_m - 1) // C.heads_per_program + 1)
     work = (item, tables[0] + tl.load(item + ITEM_QUERY) * QUERY_WIDTH, tables[1])
-    state = _attend(inputs, work, start, stop, C, ALONE=False)
+    state = _attend(inputs, work, start, stop, C, RETRY=False)
     if tl.sum(tl.sum(state[2], 1), 0) * 0.0 == 0:
         _store(outputs, partial_ptr, work, state, start, stop, C)
     else:
-        # Queries share a matrix product, and 0 x NaN is NaN. So once anything is not finite, each
-        # is done again, alone with its own keys. A healthy one gets the bits it would have had.
+        # Queries share an MMA, and 0 x NaN is NaN. So once anything is not finite, each is retried
+        # alone, with only its own keys. A healthy one gets the bits that it would have had.
         for query in range(start, stop):
-            state = _attend(inputs, work, query, query + 1, C, ALONE=True)
+            state = _attend(inputs, work, query, query + 1, C, RETRY=True)
             _store(outputs, partial_ptr, work, state, query, query + 1, C)
 
 
 @triton.jit
-def _lanes(start: tl.tensor, stop: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """Each lane's query in the band, its head, and whether queries start:stop use it. [lanes]"""
-    lane = tl.arange(0, C.block_m)
+def _q_rows(start: tl.tensor, stop: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """For each row of Q, [block_m]: its query, its head, and whether it is one of start:stop."""
+    m = tl.arange(0, C.block_m)
     if C.sliced:
-        lane += tl.program_id(1) * C.block_m
+        m += tl.program_id(1) * C.block_m
     program = tl.program_id(0) % C.programs_per_item
-    query = lane // C.heads_per_program
-    member = program % C.programs_per_group * C.heads_per_program + lane % C.heads_per_program
+    query = m // C.heads_per_program
+    member = program % C.programs_per_group * C.heads_per_program + m % C.heads_per_program
     head = program // C.programs_per_group * C.group + member
-    used = (query >= start) & (query < stop)
+    valid = (query >= start) & (query < stop)
     if C.programs_per_group > 1:
-        used &= member < C.group
-    return query, head, used
+        valid &= member < C.group
+    return query, head, valid
 
 
 @triton.jit
@@ -150,29 +155,29 @@ def _attend(
     start: tl.tensor,
     stop: tl.tensor,
     C: tl.constexpr,
-    ALONE: tl.constexpr,
+    RETRY: tl.constexpr,
 ) -> tl.tuple:
-    """The softmax state of queries start:stop, over the item's steps."""
+    """The softmax state of queries start:stop, over the item's KV tiles."""
     q_ptr, q_strides, q_pe_ptr, q_pe_strides, tokens = inputs[0]
     k_ptr, v_ptr, k_pe_ptr, blocks = inputs[1]
     scale, softcap, k_scale = inputs[2]
     item, q_tile, kv_tiles_ptr = work
-    query, head, used = _lanes(start, stop, C)
-    source = tl.load(q_tile + query * QUERY_WIDTH + QUERY_TOKEN, mask=used, other=0)
-    key_start = tl.load(q_tile + query * QUERY_WIDTH + QUERY_START, mask=used, other=0)
-    key_stop = tl.load(q_tile + query * QUERY_WIDTH + QUERY_STOP, mask=used, other=0)
+    query, head, valid = _q_rows(start, stop, C)
+    q_token = tl.load(q_tile + query * QUERY_WIDTH + QUERY_TOKEN, mask=valid, other=0)
+    key_start = tl.load(q_tile + query * QUERY_WIDTH + QUERY_START, mask=valid, other=0)
+    key_stop = tl.load(q_tile + query * QUERY_WIDTH + QUERY_STOP, mask=valid, other=0)
     kv_tile = kv_tiles_ptr + tl.load(item + ITEM_FIRST_KV_TILE) * C.kv_tile_width
     kv_tiles = tl.load(item + ITEM_KV_TILES)
     advance = tl.load(item + ITEM_DIRECTION) * C.kv_tile_width
-    next_mask, next_position, next_block = read_step(kv_tile, C)
-    await_inputs(C.overlap)
+    next_mask, next_position, next_block = read_kv_tile(kv_tile, C)
+    griddep_wait(C.overlap)
 
     if C.fixed:
-        used &= source < tokens
-    q_at, q_mask = vectors(q_ptr, source, head, used, C.k_dim, *q_strides)
-    q = tl.load(q_at, mask=q_mask, other=0.0)  # [lanes, k_dim]
+        valid &= q_token < tokens
+    q_at, q_mask = vector_ptrs(q_ptr, q_token, head, valid, C.k_dim, *q_strides)
+    q = tl.load(q_at, mask=q_mask, other=0.0)  # [block_m, k_dim]
     if q_pe_ptr is not None:
-        pe_at, pe_mask = vectors(q_pe_ptr, source, head, used, C.pe_dim, *q_pe_strides)
+        pe_at, pe_mask = vector_ptrs(q_pe_ptr, q_token, head, valid, C.pe_dim, *q_pe_strides)
         q_pe = tl.load(pe_at, mask=pe_mask, other=0.0)
     kv_head = tl.program_id(0) % C.programs_per_item // C.programs_per_group
     if C.fp8 is not None:
@@ -180,36 +185,36 @@ def _attend(
     inner_scale = scale / softcap
     scale = (softcap if C.capped else scale) * LOG2_E
 
-    # The positions of the steps that no window and no causal edge cuts through.
+    # The positions of the KV tiles that no window and no causal edge cuts through.
     all_from = tl.max(key_start, 0) if C.windowed else 0
-    all_until = tl.min(tl.where(used, key_stop, 2**30), 0) - C.block_n
+    all_until = tl.min(tl.where(valid, key_stop, 2**30), 0) - C.block_n
     # float16 holds FP8 exactly, and is quicker to reach than bfloat16.
     V_DTYPE: tl.constexpr = tl.float16 if C.fp8 is not None and q.dtype == tl.bfloat16 else q.dtype
 
-    peak, total, acc = empty_state(C.block_m, held_width(C.v_dim))
-    folded = (peak, total, acc)  # the segments that have ended
-    for iteration in tl.range(1, kv_tiles + 1, num_stages=1 if ALONE else C.stages):
-        # A step is read one turn ahead, and not touched until the next. Triton then leaves those
-        # loads out of its pipeline, and gives all the stages to K and V.
+    row_max, row_sum, acc = empty_state(C.block_m, padded_dim(C.v_dim))
+    folded = (row_max, row_sum, acc)  # the segments that have ended
+    for iteration in tl.range(1, kv_tiles + 1, num_stages=1 if RETRY else C.stages):
+        # A KV tile's entry is read one iteration ahead, and not touched until the next. Triton then
+        # leaves those loads out of its pipeline, and gives all the stages to K and V.
         mask, position, block = next_mask, next_position, next_block
-        next_step = kv_tile + tl.minimum(iteration, kv_tiles - 1) * advance
-        next_mask, next_position, next_block = read_step(next_step, C)
+        next_kv_tile = kv_tile + tl.minimum(iteration, kv_tiles - 1) * advance
+        next_mask, next_position, next_block = read_kv_tile(next_kv_tile, C)
 
         if not C.sliced or tl.maximum(mask & 255, start) < tl.minimum(mask >> 8 & 255, stop):
-            live = _live_tokens(mask, position, q_tile, start, C, ALONE)
+            live = _live_tokens(mask, position, q_tile, start, C, RETRY)
             if C.fixed:  # the host may never have seen these ids
                 live &= block.to(tl.uint32).broadcast_to(C.block_n) < blocks.to(tl.uint32)
-            place = (block, position, kv_head, live)
-            k = load_cache(k_ptr, place, q.dtype, tl.constexpr(C.k_strides), C.k_dim, C)
+            tile = (block, position, kv_head, live)
+            k = load_cache(k_ptr, tile, q.dtype, tl.constexpr(C.k_strides), C.k_dim, C)
             if v_ptr is None:
                 v = k
             else:
-                v = load_cache(v_ptr, place, V_DTYPE, tl.constexpr(C.v_strides), C.v_dim, C)
-            scores = dot(q, k.T, None)  # [lanes, block_n]
+                v = load_cache(v_ptr, tile, V_DTYPE, tl.constexpr(C.v_strides), C.v_dim, C)
+            scores = dot(q, k.T, None)  # [block_m, block_n]
             if q_pe_ptr is not None:
-                k_pe = load_cache(k_pe_ptr, place, q.dtype, tl.constexpr(C.pe_strides), C.pe_dim, C)
-                # Triton gives every group of warps all of a product that feeds another. This sum,
-                # and the branch below, hide that from it, and so the groups share the work.
+                k_pe = load_cache(k_pe_ptr, tile, q.dtype, tl.constexpr(C.pe_strides), C.pe_dim, C)
+                # Triton gives every warpgroup all of a dot that feeds another. This sum, and the
+                # branch below, hide that from it, and so the warpgroups share the work.
                 scores = tl.fma(dot(q_pe, k_pe.T, None), 1.0, scores)
             if C.capped:
                 scores = tanh(scores * inner_scale)
@@ -221,24 +226,24 @@ def _attend(
                     visible &= token >= (key_start - position)[:, None]
                 scores = tl.where(visible, scores, -float("inf"))
 
-            # A query's row has all of a step or none, so that mask is one term in the exponent.
+            # A KV tile is shared whole or not at all, so that mask is one term in the exponent.
             sees = ((mask & 255) <= query) & (query < (mask >> 8 & 255))
             if C.deterministic and _starts_segment(position):
-                folded = absorb(folded, (tl.where(sees, peak, -float("inf")), total, acc))
-                peak, total = tl.where(sees, LOWEST, peak), tl.where(sees, 0.0, total)
+                folded = merge_state(folded, (tl.where(sees, row_max, -float("inf")), row_sum, acc))
+                row_max, row_sum = tl.where(sees, LOWEST, row_max), tl.where(sees, 0.0, row_sum)
                 acc *= tl.where(sees, 0.0, 1.0)[:, None]
-            new_peak = tl.where(sees, tl.maximum(peak, tl.max(scores, 1) * scale), peak)
-            bias = tl.where(sees, -new_peak, -float("inf"))
-            weights = tl.exp2(tl.fma(scores, scale, bias[:, None]))
-            decay = tl.exp2(peak - new_peak)
-            total = tl.fma(total, decay, tl.sum(weights, 1))
-            acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None])
-            peak = new_peak
+            new_max = tl.where(sees, tl.maximum(row_max, tl.max(scores, 1) * scale), row_max)
+            bias = tl.where(sees, -new_max, -float("inf"))
+            probs = tl.exp2(tl.fma(scores, scale, bias[:, None]))
+            rescale = tl.exp2(row_max - new_max)
+            row_sum = tl.fma(row_sum, rescale, tl.sum(probs, 1))
+            acc = dot(narrow(probs, v.dtype), v, acc * rescale[:, None])
+            row_max = new_max
 
     if C.deterministic:
-        return absorb(folded, (peak, total, acc))
+        return merge_state(folded, (row_max, row_sum, acc))
     else:
-        return peak, total, acc
+        return row_max, row_sum, acc
 
 
 @triton.jit
@@ -248,11 +253,11 @@ def _live_tokens(
     q_tile: tl.tensor,
     query: tl.tensor,
     C: tl.constexpr,
-    ALONE: tl.constexpr,
+    RETRY: tl.constexpr,
 ) -> tl.tensor:
-    """Which tokens of a step to load: all that its rows have, or just those that `query` sees."""
+    """Which tokens of a KV tile to load, [block_n]: all of them, or on a retry just `query`'s."""
     skip, count = mask >> 24, mask >> 16 & 255
-    if ALONE:
+    if RETRY:
         skip = tl.load(q_tile + query * QUERY_WIDTH + QUERY_START) - position
         count = tl.load(q_tile + query * QUERY_WIDTH + QUERY_STOP) - position
         count = tl.where(((mask & 255) <= query) & (query < (mask >> 8 & 255)), count, 0)
@@ -279,17 +284,17 @@ def _store(
     stop: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Write the results of queries start:stop: to their slots, or to the output if final."""
+    """Write the results of queries start:stop: as partials, or to the output if final."""
     item, q_tile, _ = work
-    query, head, used = _lanes(start, stop, C)
-    slot = tl.load(item + ITEM_PARTIAL)
-    if slot >= 0:
-        partial_ptr += (slot - tl.load(item + ITEM_START)).to(tl.int64) * C.partial_width
-        at, mask = vectors(partial_ptr, query, head, used, C.v_dim, C.partial_width, C.v_dim, 1)
-        tl.store(at, state[2], mask=mask)
-        peak_at = partial_ptr + query * C.partial_width + C.q_heads * C.v_dim + head
-        tl.store(peak_at, state[0], mask=used)
-        tl.store(peak_at + C.q_heads, state[1], mask=used)
+    query, head, valid = _q_rows(start, stop, C)
+    partial = tl.load(item + ITEM_PARTIAL)
+    if partial >= 0:
+        partial_ptr += (partial - tl.load(item + ITEM_START)).to(tl.int64) * C.partial_width
+        at, ok = vector_ptrs(partial_ptr, query, head, valid, C.v_dim, C.partial_width, C.v_dim, 1)
+        tl.store(at, state[2], mask=ok)
+        max_at = partial_ptr + query * C.partial_width + C.q_heads * C.v_dim + head
+        tl.store(max_at, state[0], mask=valid)
+        tl.store(max_at + C.q_heads, state[1], mask=valid)
     else:
-        target = tl.load(q_tile + query * QUERY_WIDTH + QUERY_TOKEN, mask=used, other=0)
-        finish(outputs, target, head, used, state, C)
+        token = tl.load(q_tile + query * QUERY_WIDTH + QUERY_TOKEN, mask=valid, other=0)
+        store_output(outputs, token, head, valid, state, C)

@@ -1,15 +1,15 @@
-"""Small pieces that the attention kernels share."""
+"""What the attention and merge kernels share."""
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvgrove.attn.backends.triton.kernels.softmax import LN_2, conclude
+from kvgrove.attn.backends.triton.kernels.softmax import LN_2, finalize
 from kvgrove.runtime.kernels import INTERPRETED, narrow
 
 
 @triton.constexpr_function
-def held_width(dim: int) -> int:
+def padded_dim(dim: int) -> int:
     """`spec.padded_width`, which a kernel cannot call."""
     return max(1 << (dim - 1).bit_length(), 32)
 
@@ -19,11 +19,11 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """a @ b + acc. float32 is multiplied as float32, not as TF32."""
     if INTERPRETED:
         # It holds bfloat16 as raw bits, and cannot multiply them. And on some processors NumPy
-        # rounds a row by its place in the matrix, so each row is a product of its own.
+        # rounds a row by its index in the matrix, so each row is a matmul of its own.
         rows = a.to(tl.float32)[:, None, :]
         copies = b.to(tl.float32)[None, :, :].broadcast_to(a.shape[0], b.shape[0], b.shape[1])
-        product = tl.dot(rows, copies, input_precision="ieee").reshape(a.shape[0], b.shape[1])
-        return product if acc is None else product + acc
+        result = tl.dot(rows, copies, input_precision="ieee").reshape(a.shape[0], b.shape[1])
+        return result if acc is None else result + acc
     elif a.dtype == tl.float32:
         return tl.dot(a, b, acc, input_precision="ieee")
     else:
@@ -31,33 +31,33 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """Wait for the kernel before this one, then let the one after it start.
+def griddep_wait(PDL: tl.constexpr) -> None:
+    """Programmatic dependent launch: wait for the previous kernel, and let the next one start.
 
     From Hopper on, a kernel can start early and read its plan while the one before it finishes.
     Nothing else may be read or written before this call.
     """
-    if OVERLAP:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def vectors(
+def vector_ptrs(
     base: tl.tensor,
     i: tl.tensor,
     j: tl.tensor,
-    used: tl.tensor,
+    valid: tl.tensor,
     DIM: tl.constexpr,
     i_stride: tl.tensor,
     j_stride: tl.tensor,
     dim_stride: tl.tensor,
 ) -> tl.tuple:
-    """Pointers to base[i, j, :DIM] and their mask, [n, held_width(DIM)]. Offsets are 64-bit."""
-    dim = tl.arange(0, held_width(DIM))
+    """Pointers to base[i, j, :DIM] and their mask, [n, padded_dim(DIM)]. Offsets are 64-bit."""
+    dim = tl.arange(0, padded_dim(DIM))
     first = i.to(tl.int64) * i_stride + j.to(tl.int64) * j_stride
-    mask = used[:, None]
-    if held_width(DIM) > DIM:
+    mask = valid[:, None]
+    if padded_dim(DIM) > DIM:
         mask &= (dim < DIM)[None, :]
     return base + (first[:, None] + (dim.to(tl.int64) * dim_stride)[None, :]), mask
 
@@ -70,21 +70,21 @@ def load_scale(scale: tl.tuple, kv_head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(
+def store_output(
     outputs: tl.tuple,
     token: tl.tensor,
     head: tl.tensor,
-    used: tl.tensor,
+    valid: tl.tensor,
     state: tl.tuple,
     C: tl.constexpr,
 ) -> None:
     """Write final results. A plan that only the GPU has seen may name tokens that q lacks."""
-    out_ptr, out_strides, lse_ptr, lse_stride, tokens, sinks_ptr, v_scale = outputs
-    sink = None if sinks_ptr is None else tl.load(sinks_ptr + head, mask=used, other=0.0)
-    gain = 1.0 if C.fp8 is None else load_scale(v_scale, tl.where(used, head // C.group, 0))
-    out, lse = conclude(state, sink, gain)
-    used &= token.broadcast_to(used.shape) < tokens
-    at, mask = vectors(out_ptr, token, head, used, C.v_dim, *out_strides)
+    out_ptr, out_strides, lse_ptr, lse_stride, tokens, sinks_ptr, v_scales = outputs
+    sink = None if sinks_ptr is None else tl.load(sinks_ptr + head, mask=valid, other=0.0)
+    v_scale = 1.0 if C.fp8 is None else load_scale(v_scales, tl.where(valid, head // C.group, 0))
+    out, lse = finalize(state, sink, v_scale)
+    valid &= token.broadcast_to(valid.shape) < tokens
+    at, mask = vector_ptrs(out_ptr, token, head, valid, C.v_dim, *out_strides)
     tl.store(at, narrow(out, out_ptr.dtype.element_ty), mask=mask)
     if lse_stride > 0:
-        tl.store(lse_ptr + token.to(tl.int64) * lse_stride + head, lse * LN_2, mask=used)
+        tl.store(lse_ptr + token.to(tl.int64) * lse_stride + head, lse * LN_2, mask=valid)

@@ -3,8 +3,19 @@
 import triton
 import triton.language as tl
 
-from kvgrove.attn.backends.triton.kernels.common import await_inputs, finish, held_width, vectors
-from kvgrove.attn.backends.triton.kernels.softmax import LN_2, LOWEST, absorb, conclude, empty_state
+from kvgrove.attn.backends.triton.kernels.common import (
+    griddep_wait,
+    padded_dim,
+    store_output,
+    vector_ptrs,
+)
+from kvgrove.attn.backends.triton.kernels.softmax import (
+    LN_2,
+    LOWEST,
+    empty_state,
+    finalize,
+    merge_state,
+)
 from kvgrove.attn.plan.fields import (
     HEADER_TOKENS,
     MERGE_COUNT,
@@ -17,12 +28,8 @@ from kvgrove.runtime.kernels import narrow
 
 @triton.jit(
     do_not_specialize=[
-        "merges_at",
-        "sources_at",
-        "merges",
-        "tokens",
-        "lse_stride",
-        "v_scale_stride",
+        *("merges_at", "sources_at", "merges"),
+        *("tokens", "lse_stride", "v_scale_stride"),
     ],
     do_not_specialize_on_alignment=["lse_ptr", "sinks_ptr", "v_scales_ptr"],
 )
@@ -43,7 +50,7 @@ def merge_partials(
     out_strides: tl.tuple,
     C: tl.constexpr,  # a launch.MergeConstants
     HEADS: tl.constexpr,  # that one program merges
-    UNROLL: tl.constexpr,  # slots loaded at once
+    UNROLL: tl.constexpr,  # partials loaded at once
 ) -> None:
     """One program finishes a few heads of one query; of more, if the batch has more than q.
 
@@ -53,7 +60,7 @@ def merge_partials(
     v_scales = (v_scales_ptr, v_scale_stride, v_scale)
     outputs = (out_ptr, out_strides, lse_ptr, lse_stride, tokens, sinks_ptr, v_scales)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    used = head < C.q_heads
+    valid = head < C.q_heads
 
     index = tl.program_id(0)
     merge = _read_merge(plan_ptr + merges_at, index, merges)
@@ -62,18 +69,19 @@ def merge_partials(
         index += tl.num_programs(0)
         merge = _read_merge(plan_ptr + merges_at, index, merges)
         state = _fold(partial_ptr, plan_ptr + sources_at + first, count, head, C, HEADS, UNROLL)
-        await_inputs(C.overlap)
-        finish(outputs, token, head, used, state, C)
-    await_inputs(C.overlap)
+        griddep_wait(C.overlap)
+        store_output(outputs, token, head, valid, state, C)
+    griddep_wait(C.overlap)
     for spare in range(first_spare, tokens, tl.num_programs(0)):
-        finish(outputs, spare + head * 0, head, used, empty_state(HEADS, held_width(C.v_dim)), C)
+        empty = empty_state(HEADS, padded_dim(C.v_dim))
+        store_output(outputs, spare + head * 0, head, valid, empty, C)
 
 
 @triton.jit
 def _read_merge(merges_ptr: tl.tensor, index: tl.tensor, merges: tl.tensor) -> tl.tuple:
-    entry, real = merges_ptr + index * MERGE_WIDTH, index < merges
-    token = tl.load(entry + MERGE_TOKEN, mask=real, other=-1)
-    return token, tl.load(entry + MERGE_FIRST, mask=real), tl.load(entry + MERGE_COUNT, mask=real)
+    entry, valid = merges_ptr + index * MERGE_WIDTH, index < merges
+    token = tl.load(entry + MERGE_TOKEN, mask=valid, other=-1)
+    return token, tl.load(entry + MERGE_FIRST, mask=valid), tl.load(entry + MERGE_COUNT, mask=valid)
 
 
 @triton.jit
@@ -86,27 +94,27 @@ def _fold(
     HEADS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tuple:
-    """The softmax state of the listed slots, taken in their order."""
-    used = head < C.q_heads
-    state = empty_state(HEADS, held_width(C.v_dim))
-    head_at, head_mask = vectors(partial_ptr, head, head, used, C.v_dim, 0, C.v_dim, 1)
-    peak_at = partial_ptr + C.q_heads * C.v_dim + head
+    """The softmax state of the listed partials, taken in their order."""
+    valid = head < C.q_heads
+    state = empty_state(HEADS, padded_dim(C.v_dim))
+    head_at, head_mask = vector_ptrs(partial_ptr, head, head, valid, C.v_dim, 0, C.v_dim, 1)
+    max_at = partial_ptr + C.q_heads * C.v_dim + head
     for done in range(0, count, UNROLL):
         # The inner loops are unrolled, so that all their loads are in flight together.
         partials = ()  # type: tl.tuple
-        for part in tl.static_range(UNROLL):
-            partials += (tl.load(sources + done + part, mask=done + part < count, other=-1),)
-        await_inputs(C.overlap)
-        parts = ()  # type: tl.tuple
-        for part in tl.static_range(UNROLL):
-            at = partials[part].to(tl.int64) * C.partial_width
-            listed = partials[part].broadcast_to(HEADS) >= 0
-            peak = tl.load(peak_at + at, mask=listed & used, other=-float("inf"))
-            total = tl.load(peak_at + C.q_heads + at, mask=listed & used, other=0.0)
+        for i in tl.static_range(UNROLL):
+            partials += (tl.load(sources + done + i, mask=done + i < count, other=-1),)
+        griddep_wait(C.overlap)
+        states = ()  # type: tl.tuple
+        for i in tl.static_range(UNROLL):
+            at = partials[i].to(tl.int64) * C.partial_width
+            listed = partials[i].broadcast_to(HEADS) >= 0
+            row_max = tl.load(max_at + at, mask=listed & valid, other=-float("inf"))
+            row_sum = tl.load(max_at + C.q_heads + at, mask=listed & valid, other=0.0)
             acc = tl.load(head_at + at, mask=listed[:, None] & head_mask, other=0.0)
-            parts += ((peak, total, acc),)
-        for part in tl.static_range(UNROLL):
-            state = absorb(state, parts[part])
+            states += ((row_max, row_sum, acc),)
+        for i in tl.static_range(UNROLL):
+            state = merge_state(state, states[i])
     return state
 
 
@@ -132,22 +140,22 @@ def merge_pairs(
 ) -> None:
     """One program merges a few (row, head) vectors of two results."""
     index = tl.program_id(0).to(tl.int64) * C.vectors + tl.arange(0, C.vectors)
-    row, head, used = index // C.heads, index % C.heads, index < count
-    lse_a = tl.load(lse_a_ptr + row * a_row_stride + head * a_head_stride, mask=used, other=0.0)
-    lse_b = tl.load(lse_b_ptr + row * b_row_stride + head * b_head_stride, mask=used, other=0.0)
+    row, head, valid = index // C.heads, index % C.heads, index < count
+    lse_a = tl.load(lse_a_ptr + row * a_row_stride + head * a_head_stride, mask=valid, other=0.0)
+    lse_b = tl.load(lse_b_ptr + row * b_row_stride + head * b_head_stride, mask=valid, other=0.0)
 
     # An infinite LSE marks an empty result, whose output is not even read.
     has_a, has_b = tl.abs(lse_a) != float("inf"), tl.abs(lse_b) != float("inf")
     lse_a, lse_b = tl.where(has_a, lse_a, -float("inf")), tl.where(has_b, lse_b, -float("inf"))
-    a_at, a_mask = vectors(out_a_ptr, row, head, used & has_a, C.head_dim, *a_strides)
-    b_at, b_mask = vectors(out_b_ptr, row, head, used & has_b, C.head_dim, *b_strides)
+    a_at, a_mask = vector_ptrs(out_a_ptr, row, head, valid & has_a, C.head_dim, *a_strides)
+    b_at, b_mask = vector_ptrs(out_b_ptr, row, head, valid & has_b, C.head_dim, *b_strides)
     out_a = tl.load(a_at, mask=a_mask, other=0.0).to(tl.float32)  # [vectors, dim]
     out_b = tl.load(b_at, mask=b_mask, other=0.0).to(tl.float32)
 
-    peak = tl.maximum(tl.maximum(lse_a, lse_b), LOWEST)
-    weight_a, weight_b = tl.exp(lse_a - peak), tl.exp(lse_b - peak)
-    acc = weight_a[:, None] * out_a + weight_b[:, None] * out_b
-    out, log2_total = conclude((0.0, weight_a + weight_b, acc), None, 1.0)
-    out_at, out_mask = vectors(out_ptr, index, index, used, C.head_dim, 0, C.head_dim, 1)
+    row_max = tl.maximum(tl.maximum(lse_a, lse_b), LOWEST)
+    factor_a, factor_b = tl.exp(lse_a - row_max), tl.exp(lse_b - row_max)
+    acc = factor_a[:, None] * out_a + factor_b[:, None] * out_b
+    out, log2_sum = finalize((0.0, factor_a + factor_b, acc), None, 1.0)
+    out_at, out_mask = vector_ptrs(out_ptr, index, index, valid, C.head_dim, 0, C.head_dim, 1)
     tl.store(out_at, narrow(out, out_ptr.dtype.element_ty), mask=out_mask)
-    tl.store(lse_ptr + index, peak + log2_total * LN_2, mask=used)
+    tl.store(lse_ptr + index, row_max + log2_sum * LN_2, mask=valid)
