@@ -98,8 +98,8 @@ struct Consumer {
   }
 
   bool is_seen(const Iteration& iteration, int warpgroup) const {
-    int start = first_m(warpgroup) / HEADS_PER_PROGRAM;
-    int stop = (first_m(warpgroup) + CHUNK - 1) / HEADS_PER_PROGRAM + 1;
+    int start = first_m(warpgroup) / HEADS_PER_CTA;
+    int stop = (first_m(warpgroup) + CHUNK - 1) / HEADS_PER_CTA + 1;
     return iteration.is_seen(max(item.start, start), min(item.stop, stop));
   }
 

@@ -44,7 +44,7 @@ struct PageFragments {
 // Most keys are read once, and should not push Q, the plan and the code out of L2. But if all of a
 // large query tile sees them, other query tiles are likely to.
 inline u64 cache_hint(const WorkItem& item, KvTile tile) {
-  bool large = item.stop > 1 && item.stop * HEADS_PER_PROGRAM > BLOCK_M / 2;
+  bool large = item.stop > 1 && item.stop * HEADS_PER_CTA > BLOCK_M / 2;
   return large && tile.first() == 0 && tile.last() >= item.stop ? EVICT_NORMAL : EVICT_FIRST;
 }
 

@@ -13,7 +13,7 @@ struct KvTile {
   bool is_ragged() const { return (tokens() | skip()) % FRAGMENT_TOKENS != 0; }
 };
 
-inline int kv_head() { return blockIdx.x % PROGRAMS_PER_ITEM / PROGRAMS_PER_GROUP; }
+inline int kv_head() { return blockIdx.x % CTAS_PER_ITEM / CTAS_PER_GROUP; }
 
 // One of the BLOCK_M rows of Q, which packs the heads of a GQA group for each query in the tile.
 struct QRow {
@@ -52,8 +52,8 @@ struct WorkItem {
   }
 
   QRow q_row(int m) const {
-    int member = blockIdx.x % PROGRAMS_PER_GROUP * HEADS_PER_PROGRAM + m % HEADS_PER_PROGRAM;
-    int query = m / HEADS_PER_PROGRAM;
+    int member = blockIdx.x % CTAS_PER_GROUP * HEADS_PER_CTA + m % HEADS_PER_CTA;
+    int query = m / HEADS_PER_CTA;
     return {query, kv_head() * GROUP + member, start <= query && query < stop && member < GROUP};
   }
 
@@ -107,7 +107,7 @@ struct Iteration {
 // on retries only after every 32 items, so that loads can run ahead, and then go back over those.
 template <class Run>
 __forceinline__ void for_each_item(const Arguments& a, Run run) {
-  int index = blockIdx.x / PROGRAMS_PER_ITEM, first = index;
+  int index = blockIdx.x / CTAS_PER_ITEM, first = index;
   u32 nonfinite = 0;  // a bit for each item
   for (bool retry = false; index >= 0;) {
     for (u32 bit = 1; bit && index >= 0; bit <<= 1) {
