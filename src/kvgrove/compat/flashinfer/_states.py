@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvgrove.attn import ops
+from kvgrove.runtime.autograd import needs_grad, overwrite, refuse_backward
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_tensor, check_writable
 
 LOG2_E = 1 / math.log(2)
@@ -17,7 +18,6 @@ def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Ten
     return _merge(v_a=v_a, s_a=s_a, v_b=v_b, s_b=s_b)
 
 
-@torch.no_grad()
 def merge_state_in_place(
     v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None = None
 ) -> None:
@@ -28,19 +28,29 @@ def merge_state_in_place(
     if mask is not None:
         check_tensor("mask", mask, v.shape[:1], (torch.bool,), v.device)
         new_v, new_s = new_v.where(mask[:, None, None], v), new_s.where(mask[:, None], s)
-    v.copy_(new_v)
-    s.copy_(new_s)
+    for tensor, new in ((v, new_v), (s, new_s)):
+        (overwrite if needs_grad(tensor, new) else Tensor.copy_)(tensor, new)
 
 
-@torch.no_grad()
 def merge_states(v: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
     """Merge along axis 1 of `v`, [tokens, states, heads, dim], and `s`, [tokens, states, heads]."""
     check_tensor("v", v, ("tokens", "states", "heads", "dim"), FLOAT_DTYPES)
     check_tensor("s", s, v.shape[:3], FLOAT_DTYPES, v.device)
-    empty = s.isinf()
-    natural = (s.float() * _LN_2).masked_fill_(empty, -math.inf)
-    weighted = (natural.softmax(1)[..., None] * v).masked_fill_(empty[..., None], 0)
-    return weighted.sum(1).to(v.dtype), natural.logsumexp(1).mul_(LOG2_E)
+    with torch.no_grad():
+        empty = s.isinf()
+        natural = (s.float() * _LN_2).masked_fill_(empty, -math.inf)
+        weighted = (natural.softmax(1)[..., None] * v).masked_fill_(empty[..., None], 0)
+        merged = weighted.sum(1).to(v.dtype), natural.logsumexp(1).mul_(LOG2_E)
+    refuse_backward("merge_states", (v, s), merged)
+    return merged
+
+
+def store_lse(natural: Tensor, factor: float, lse: Tensor) -> None:
+    """Fill `lse` with `natural * factor`, in one launch unless autograd has to follow."""
+    if needs_grad(natural, lse):
+        overwrite(lse, natural * factor)
+    else:
+        torch.mul(natural, factor, out=lse)
 
 
 def _merge(**named: Tensor) -> tuple[Tensor, Tensor]:

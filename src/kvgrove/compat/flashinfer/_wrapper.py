@@ -15,7 +15,7 @@ from kvgrove.cache.indices import INDEX_DTYPES, upload
 from kvgrove.compat.flashinfer._batch import Batch
 from kvgrove.compat.flashinfer._layout import PagedKVCache, split_cache
 from kvgrove.compat.flashinfer._options import Settings, check_choice, refuse
-from kvgrove.compat.flashinfer._states import LOG2_E
+from kvgrove.compat.flashinfer._states import LOG2_E, store_lse
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_float, check_tensor, check_writable
 
 Result = Tensor | tuple[Tensor, Tensor]
@@ -177,7 +177,7 @@ class PagedWrapper(Wrapper):
             lse = lse_buffer(lse, q, transposed=lse_layout == "HN")
             out, natural = attention(q, k, v, planned, scale, out=out, return_lse=True, **how)
             natural = natural.T if lse_layout == "HN" else natural
-            torch.mul(natural, LOG2_E if lse_base == "log2" else 1.0, out=lse)
+            store_lse(natural, LOG2_E if lse_base == "log2" else 1.0, lse)
         out = out if gain == 1 else out.mul_(gain)
         return (out, lse) if return_lse and lse is not None else out
 

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from kvgrove.attn.ops import mla_attention
 from kvgrove.compat.flashinfer._batch import read_batch
 from kvgrove.compat.flashinfer._options import DType, check_choice, check_settings, refuse
-from kvgrove.compat.flashinfer._states import LOG2_E
+from kvgrove.compat.flashinfer._states import LOG2_E, store_lse
 from kvgrove.compat.flashinfer._wrapper import Result, Wrapper, lse_buffer
 from kvgrove.runtime.checks import check_float, check_int
 
@@ -128,7 +127,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         out, natural = mla_attention(
             *call, sinks=sinks, k_scale=ckv_scale, out=out, return_lse=True
         )
-        torch.mul(natural, 1.0 if return_lse_base_on_e or self._natural_lse else LOG2_E, out=lse)
+        store_lse(natural, 1.0 if return_lse_base_on_e or self._natural_lse else LOG2_E, lse)
         return (out, lse) if return_lse else out
 
     def _parts(self, name: str, joined: Parts | None, **apart: Any) -> tuple[Tensor, Tensor]:
