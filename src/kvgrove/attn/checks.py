@@ -121,7 +121,7 @@ def _check_cache(
         )
 
 
-def _check_scale(name: str, scale: fp8.Scale, cache: Tensor, plan: PlanData) -> Any:
+def _check_scale(name: str, scale: fp8.Fp8Scale, cache: Tensor, plan: PlanData) -> Any:
     if scale is None:
         return 1.0
     if cache.itemsize > 1 and (isinstance(scale, Tensor) or scale != 1):

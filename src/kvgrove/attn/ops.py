@@ -7,7 +7,7 @@ from torch import Tensor
 from kvgrove.attn import dispatch
 from kvgrove.attn.backends.base import AttentionArgs
 from kvgrove.attn.plan.plan import Plan
-from kvgrove.cache.fp8 import Scale
+from kvgrove.cache.fp8 import Fp8Scale
 
 
 @overload
@@ -20,8 +20,8 @@ def attention(
     *,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    k_scale: Scale = None,
-    v_scale: Scale = None,
+    k_scale: Fp8Scale = None,
+    v_scale: Fp8Scale = None,
     out: Tensor | None = None,
     return_lse: Literal[False] = False,
 ) -> Tensor: ...
@@ -35,8 +35,8 @@ def attention(
     *,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    k_scale: Scale = None,
-    v_scale: Scale = None,
+    k_scale: Fp8Scale = None,
+    v_scale: Fp8Scale = None,
     out: Tensor | None = None,
     return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
@@ -49,8 +49,8 @@ def attention(
     *,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    k_scale: Scale = None,
-    v_scale: Scale = None,
+    k_scale: Fp8Scale = None,
+    v_scale: Fp8Scale = None,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -90,7 +90,7 @@ def mla_attention(
     *,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    k_scale: Scale = None,
+    k_scale: Fp8Scale = None,
     out: Tensor | None = None,
     return_lse: Literal[False] = False,
 ) -> Tensor: ...
@@ -105,7 +105,7 @@ def mla_attention(
     *,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    k_scale: Scale = None,
+    k_scale: Fp8Scale = None,
     out: Tensor | None = None,
     return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
@@ -119,7 +119,7 @@ def mla_attention(
     *,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    k_scale: Scale = None,
+    k_scale: Fp8Scale = None,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:

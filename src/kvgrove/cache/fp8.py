@@ -9,7 +9,7 @@ from torch import Tensor
 from kvgrove.cache.layouts import Cache
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_float
 
-Scale = Tensor | float | None
+Fp8Scale = Tensor | float | None
 
 FORMATS = {
     "fp8": torch.float8_e4m3fn,
@@ -32,14 +32,14 @@ class Encoding(NamedTuple):
 BITS = Encoding()
 
 
-def split_scale(scale: Scale) -> tuple[Tensor | None, float | None]:
+def split_scale(scale: Fp8Scale) -> tuple[Tensor | None, float | None]:
     """A scale as two arguments, since those of a `torch.library` op have one type each."""
     if isinstance(scale, (np.ndarray, np.generic)):  # the compiler traces these as tensors
         scale = torch.as_tensor(scale, dtype=torch.float32)
     return (scale.detach(), None) if isinstance(scale, Tensor) else (None, scale)
 
 
-def join_scale(tensor: Tensor | None, number: float | None) -> Scale:
+def join_scale(tensor: Tensor | None, number: float | None) -> Fp8Scale:
     return number if tensor is None else tensor
 
 
@@ -48,8 +48,8 @@ def choose_encoding(
     dtype: torch.dtype,
     cache: Cache,
     kv_cache_dtype: str,
-    k_scale: Scale,
-    v_scale: Scale,
+    k_scale: Fp8Scale,
+    v_scale: Fp8Scale,
     k_scale_name: str = "k_scale",
 ) -> Encoding:
     """The conversion between `cache` and the tokens called `name`, which have `dtype`."""
@@ -80,7 +80,7 @@ def choose_encoding(
 
 
 def check_scale(
-    name: str, scale: Scale, heads: int, device: torch.device
+    name: str, scale: Fp8Scale, heads: int, device: torch.device
 ) -> tuple[Tensor | None, float]:
     """The scale as a tensor on `device`, or else as a number."""
     if scale is None:

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.library import custom_op
 
 from kvgrove.cache import layouts
-from kvgrove.cache.fp8 import Scale, choose_encoding, join_scale, split_scale
+from kvgrove.cache.fp8 import Fp8Scale, choose_encoding, join_scale, split_scale
 from kvgrove.cache.indices import Slots, check_slots
 from kvgrove.cache.layouts import CACHE_DTYPES, Cache, Names
 from kvgrove.cache.transfer import check_tokens, gather, write
@@ -30,8 +30,8 @@ def reshape_and_cache(
     value_cache: Tensor,
     slot_mapping: Slots,
     kv_cache_dtype: str = "auto",
-    k_scale: Scale = None,
-    v_scale: Scale = None,
+    k_scale: Fp8Scale = None,
+    v_scale: Fp8Scale = None,
 ) -> None:
     """Write `key` and `value`, each [tokens, heads, dim], into an x-packed cache.
 
@@ -55,8 +55,8 @@ def reshape_and_cache_flash(
     value_cache: Tensor,
     slot_mapping: Slots,
     kv_cache_dtype: str = "auto",
-    k_scale: Scale = None,
-    v_scale: Scale = None,
+    k_scale: Fp8Scale = None,
+    v_scale: Fp8Scale = None,
 ) -> None:
     """Write `key` and `value`, each [tokens, heads, dim], at the slots in `slot_mapping`.
 
@@ -80,7 +80,7 @@ def concat_and_cache_mla(
     kv_cache: Tensor,
     slot_mapping: Slots,
     kv_cache_dtype: str = "auto",
-    scale: Scale = None,
+    scale: Fp8Scale = None,
 ) -> None:
     """Write `kv_c` [tokens, latent_dim] and `k_pe` [tokens, rotary_dim] side by side.
 
@@ -101,8 +101,8 @@ def gather_cached_kv(
     value_cache: Tensor | None,
     slot_mapping: Slots,
     kv_cache_dtype: str = "auto",
-    k_scale: Scale = None,
-    v_scale: Scale = None,
+    k_scale: Fp8Scale = None,
+    v_scale: Fp8Scale = None,
 ) -> None:
     """Read the slots in `slot_mapping` into `key` and `value`, undoing any FP8 scale.
 
@@ -128,8 +128,8 @@ def _write(
     value: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    k_scale: Scale,
-    v_scale: Scale,
+    k_scale: Fp8Scale,
+    v_scale: Fp8Scale,
     slot_mapping: Slots,
     kv_cache_dtype: str,
     describe: Callable[[Tensor, Tensor], Cache],
@@ -147,8 +147,8 @@ def _write_mla(
     k_pe: Tensor,
     kv_cache: Tensor,
     _same_cache: Tensor,
-    scale: Scale,
-    _same_scale: Scale,
+    scale: Fp8Scale,
+    _same_scale: Fp8Scale,
     slot_mapping: Slots,
     kv_cache_dtype: str,
 ) -> Launch | None:
@@ -166,8 +166,8 @@ def _gather(
     value: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    k_scale: Scale,
-    v_scale: Scale,
+    k_scale: Fp8Scale,
+    v_scale: Fp8Scale,
     slot_mapping: Slots,
     kv_cache_dtype: str,
     joined: bool,

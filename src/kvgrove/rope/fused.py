@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.library import custom_op
 
-from kvgrove.cache.fp8 import Scale, choose_encoding, join_scale, split_scale
+from kvgrove.cache.fp8 import Fp8Scale, choose_encoding, join_scale, split_scale
 from kvgrove.cache.indices import Slots, check_slots
 from kvgrove.cache.layouts import headed_cache
 from kvgrove.cache.transfer import check_rows, write_torch
@@ -28,8 +28,8 @@ def rope_and_cache(
     value_cache: Tensor,
     slot_mapping: Slots,
     kv_cache_dtype: str = "auto",
-    k_scale: Scale = None,
-    v_scale: Scale = None,
+    k_scale: Fp8Scale = None,
+    v_scale: Fp8Scale = None,
     *,
     q_norm_weight: Tensor | None = None,
     k_norm_weight: Tensor | None = None,
@@ -70,8 +70,8 @@ def _rotate_and_write(
     key_cache: Tensor,
     value_cache: Tensor,
     slot_mapping: Slots,
-    k_scale: Scale,
-    v_scale: Scale,
+    k_scale: Fp8Scale,
+    v_scale: Fp8Scale,
     pairing: Pairing,
     eps: float,
     kv_cache_dtype: str,
