@@ -9,7 +9,7 @@ PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 COMMON = random_tokens(37)
 PROMPTS = [COMMON + random_tokens(5, 1), COMMON + random_tokens(11, 2), [7]]
 LLAMA4 = {
-    **{"num_local_experts": 2, "intermediate_size_mlp": 8, "attention_chunk_size": None},
+    **{"num_local_experts": 2, "intermediate_size_mlp": 8, "attention_chunk_size": 8192},
     **{"no_rope_layers": [1, 0], "layer_types": ["full_attention"] * 2},
 }
 

@@ -1,7 +1,11 @@
 import pytest
 import torch
 
-from kvgrove.models.checksum import checksums
+from kvgrove.models.checksum import start_checksums
+
+
+def checksums(tensors):
+    return start_checksums(tensors)()
 
 
 def test_both_backends_give_the_same_sums(device, monkeypatch):

@@ -6,7 +6,7 @@ about one in 2**32.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,11 @@ from kvgrove.runtime.numba_jit import numba_entry
 _WORD = 8
 
 
-def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    """One for each tensor, of its whole storage. Memory that several share is read once."""
+def start_checksums(tensors: Sequence[Tensor]) -> Callable[[], list[int]]:
+    """Gives a function that waits for the sums: one for each tensor, of its whole storage.
+
+    Memory that several tensors share is read once.
+    """
     by_device: dict[torch.device, dict[int, UntypedStorage]] = defaultdict(dict)
     places = []
     for tensor in tensors:
@@ -29,17 +32,26 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
         places.append((device, address := storage.data_ptr()))
         if address:
             by_device[device][address] = storage
-    sums: dict[tuple[torch.device, int], int] = {}
-    for device, storages in by_device.items():
-        whole = [_in_whole_words(storage) for storage in storages.values()]
-        if uses_triton(device):
-            from kvgrove.models.kernels import sum_storages
+    started = {device: _start(storages.values(), device) for device, storages in by_device.items()}
 
-            found = sum_storages(whole, device)
-        else:
-            found = [int(_sum_words(_view(each.cpu(), torch.int64).numpy())) for each in whole]
-        sums |= {(device, address): each for address, each in zip(storages, found, strict=True)}
-    return [sums.get(place, 0) for place in places]
+    def wait() -> list[int]:
+        sums = {
+            (device, address): total
+            for device, storages in by_device.items()
+            for address, total in zip(storages, started[device].tolist(), strict=True)
+        }
+        return [sums.get(place, 0) for place in places]
+
+    return wait
+
+
+def _start(storages: Iterable[UntypedStorage], device: torch.device) -> Tensor | NDArray[np.int64]:
+    whole = [_in_whole_words(storage) for storage in storages]
+    if uses_triton(device):
+        from kvgrove.models.kernels import sum_storages
+
+        return sum_storages(whole, device)
+    return np.array([_sum_words(_view(each.cpu(), torch.int64).numpy()) for each in whole])
 
 
 def _in_whole_words(storage: UntypedStorage) -> UntypedStorage:

@@ -5,13 +5,13 @@ it was, and a hook can read any variable. So a snapshot walks all that the model
 modules, configs, classes, hooks and their closures, and sums every tensor's bytes.
 """
 
-from collections import deque
-from collections.abc import Container, Iterable
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterable, Set
 from contextvars import ContextVar
 from enum import Enum
 from functools import partial
 from numbers import Number
-from sys import modules
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import ref
@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kvgrove.models.checksum import checksums
+from kvgrove.models.checksum import start_checksums
 from kvgrove.models.loading import require_transformers
 from kvgrove.models.patches import (
     HOOK_TABLES,
@@ -32,11 +32,11 @@ from kvgrove.models.patches import (
 )
 
 Members = Iterable[tuple[object, object]]
+Path = tuple[Any, ...]  # the owner's path, and a name
 
-_MAX_VALUES = 2**19  # a model that reaches more, say through a trainer, always counts as changed
+_MAX_VALUES = 2**18  # a model that reaches more, say through a trainer, always counts as changed
 _PLAIN = {type(None), bool, int, float, str, bytes, range, torch.dtype, torch.device, torch.Size}
-_TABLES = ("_parameters", "_buffers", "_modules")
-# What a module or a config holds that a clone's logits do not depend on.
+# What a module or a config holds that a clone's logits do not depend on, or that is read apart.
 _IGNORED = {
     *vars(nn.Module()),
     *("gradient_checkpointing", "_gradient_checkpointing_func", "_compiled_call_impl"),
@@ -45,74 +45,107 @@ _IGNORED = {
 
 
 class Snapshot:
-    """`weights` holds the parameters' checksums, and `structure` all else, by its path.
+    """`weights` holds the parameters' checksums, and `structure` all else.
 
     It keeps no tensor alive. Paths in `skipped` are left out, with all that lies below them.
     """
 
-    def __init__(self, model: nn.Module, skipped: Container[str] = ()) -> None:
+    def __init__(self, model: nn.Module, skipped: Set[Path] = frozenset()) -> None:
         self.skipped = skipped
-        self.structure: dict[str, object] = {}
-        tensors = self._walk({"model": model, "hooks": global_hooks()})
-        parameters = [tensor for _, tensor in tensors if isinstance(tensor, nn.Parameter)]
-        others = {path: tensor for path, tensor in tensors if not isinstance(tensor, nn.Parameter)}
-        sums = checksums([*parameters, *others.values()])
-        self.weights = sums[: len(parameters)]
-        for path, checksum in zip(others, sums[len(parameters) :], strict=True):
-            self.structure[path] = (self.structure[path], checksum)
+        self.structure: list[tuple[Path, object, dict[object, object]]] = []  # see `_walk`
+        modules = _modules_in(model)
+        parameters = [each for module in modules.values() for each in module._parameters.values()]
+        weights = start_checksums([each for each in parameters if _has_memory(each)])
+        others = self._walk(modules, {id(each) for each in parameters})  # while the GPU sums
+        sums = start_checksums([tensor for _, tensor in others])()
+        self.structure += [(path, each, {}) for (path, _), each in zip(others, sums, strict=True)]
+        self.weights = weights()
 
-    def differences(self, other: "Snapshot") -> set[str]:
-        ours, theirs = self.structure, other.structure
-        return {path for path in ours | theirs if ours.get(path, ...) != theirs.get(path, ...)}
+    def differences(self, other: "Snapshot") -> set[Path]:
+        ours, theirs = self._by_path(), other._by_path()
+        return {path for path in ours | theirs if ours.get(path) != theirs.get(path)}
 
-    def _walk(self, roots: dict[str, object]) -> list[tuple[str, Tensor]]:
-        """Fill in `structure`, and return the tensors that have memory."""
+    def _by_path(self) -> dict[Path, list[object]]:
+        values = defaultdict(list)
+        for path, own, plain in self.structure:
+            values[path].append(own)
+            for name, value in plain.items():
+                values[path, name].append(value)
+        return values
+
+    def _walk(self, modules: dict[int, nn.Module], summed: set[int]) -> list[tuple[Path, Tensor]]:
+        """List each value's path, what it is, and its plain members. Returns tensors to be summed.
+
+        It runs in every call over thousands of modules, so those take the shortest way.
+        """
         structure, skipped, tensors = self.structure, self.skipped, []
         config_class = require_transformers().PreTrainedConfig
-        seen: dict[int, tuple[str, object]] = {}  # the value is held so that its id stays its own
-        queue = deque(roots.items())
-        while queue:
-            path, value = queue.popleft()
-            if id(value) in seen:
-                structure[path] = seen[id(value)][0]
-                continue
-            seen[id(value)] = path, value
-            if isinstance(value, nn.Module | config_class):
-                structure[path], members = None, _fields(value)
-            elif isinstance(value, Tensor) and _has_memory(value):
-                structure[path] = (value.data_ptr(), value.dtype, value.shape, value.stride())
+        seen: dict[int, Path] = {key: (index,) for index, key in enumerate(modules)}
+        classes = dict.fromkeys(map(type, modules.values()))
+        queue = [*zip(seen.values(), modules.values(), strict=True)]
+        queue += [(("classes",), [*classes]), (("hooks",), global_hooks())]
+        for path, value in queue:  # it grows meanwhile, and holds each value so that ids are unique
+            own: object = type(value)
+            if (first := seen.setdefault(id(value), path)) is not path:
+                own, members = first, ()
+            elif isinstance(value, nn.Module):
+                own, members = _take_apart_module(value, seen)
+            elif own is dict:
+                members = value.items()
+            elif isinstance(value, config_class):
+                members = [pair for pair in vars(value).items() if pair[0] not in _IGNORED]
+            elif _has_memory(value):
+                own = (own, value.data_ptr(), value.dtype, value.shape, value.stride())
                 members = () if type(value) in (Tensor, nn.Parameter) else vars(value).items()
-                tensors.append((path, value))
+                tensors += () if id(value) in summed else [(path, value)]
             else:
-                structure[path], members = _take_apart(value)
+                own, members = _take_apart(value)
+            plain = {}
             for name, member in members:
-                if (below := f"{path}.{name}") in skipped:
+                if skipped and (path, name) in skipped:
                     continue
                 if type(member) in _PLAIN:
-                    structure[below] = member
+                    plain[name] = member
                 else:
-                    queue.append((below, member))
-            if len(structure) + len(queue) > _MAX_VALUES:
-                self.structure = {"too large": object()}
+                    queue.append(((path, name), member))
+            structure.append((path, own, plain))
+            if len(queue) > _MAX_VALUES:
+                structure[:] = [(("too large",), object(), {})]
                 return []
         return tensors
 
 
-def _has_memory(tensor: Tensor) -> bool:
+def _modules_in(model: nn.Module) -> dict[int, nn.Module]:
+    """By their ids. `modules()` takes several times as long."""
+    found, queue = {}, [model]
+    for module in queue:
+        if id(module) not in found:
+            found[id(module)] = module
+            queue += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def _has_memory(value: Any) -> bool:
     """Quantized tensors, among others, are wrappers, and their attributes have the memory."""
-    return tensor.layout is torch.strided and not hasattr(tensor, "__tensor_flatten__")
+    if not isinstance(value, Tensor) or hasattr(value, "__tensor_flatten__"):
+        return False
+    return value.layout is torch.strided
 
 
-def _fields(owner: Any) -> Members:
-    """Of a module or a config."""
-    fields = vars(owner)
-    members = [(name, value) for name, value in fields.items() if name not in _IGNORED]
-    members.append(("__class__", type(owner)))
-    if isinstance(owner, nn.Module):
-        for name in _TABLES:
-            members += fields[name].items()
-        members += [(n, [*hooks.values()]) for n in HOOK_TABLES if (hooks := hooks_in(fields[n]))]
-    return members
+def _take_apart_module(module: nn.Module, seen: dict[int, Path]) -> tuple[object, Members]:
+    fields = vars(module)
+    members = [(name, fields[name]) for name in fields.keys() - _IGNORED]
+    members += fields["_parameters"].items()
+    members += fields["_buffers"].items()
+    children = []
+    for name, child in fields["_modules"].items():
+        children.append((name, place := seen.get(id(child))))
+        if place is None:  # of a module outside the model, such as a hook's
+            members.append((name, child))
+    for name in HOOK_TABLES:
+        if fields[name] and (hooks := hooks_in(fields[name])):
+            members.append((name, [*hooks.values()]))
+    return (type(module), children), members
 
 
 def _take_apart(value: Any) -> tuple[object, Members]:
@@ -144,7 +177,7 @@ def _take_apart(value: Any) -> tuple[object, Members]:
         case ContextVar():
             return None, [("value", value.get(None))]
         case type():
-            home = modules.get(value.__module__)
+            home = sys.modules.get(value.__module__)
             functions, members = _code_in(vars(value), is_library(vars(home) if home else {}))
             related = [("bases", value.__bases__), ("home", home if _is_modelling(home) else None)]
             return (value, functions), [*members, *related]
