@@ -1,5 +1,6 @@
 """Without a GPU, the real kernels run in Triton's interpreter; with one, they run on it."""
 
+import gc
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -9,6 +10,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from kvgrove.cli import main
+
+# Imports, Numba and the interpreter make millions of objects, so the collector would hardly rest.
+gc.set_threshold(50_000)
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
