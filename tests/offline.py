@@ -1,71 +1,140 @@
-"""Compiles, with no GPU, the binaries that a piece of kvgrove code would launch on one."""
+"""Compiles, with no GPU, the binaries that a piece of kvgrove code would launch on one.
 
-import json
+Triton cannot compile in a process where it interprets, so a second process does that. It serves
+every test, and compiles a launch only as far as a test asks.
+"""
+
+import gc
 import os
 import re
 import subprocess
-import sys
 import tempfile
-from importlib import import_module
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
 from types import SimpleNamespace
-
-ROOT = Path(__file__).parent.parent
+from unittest import mock
 
 
 def compile_launches(function, capability):
-    """Call `function(capability)` in a process where each launch compiles and nothing runs.
+    """The launches of `function(capability)`, called in a process where none of them runs.
 
-    `function` must be defined at the top of a test module, and use CPU tensors. Returns the
-    `name`, `shared` bytes, `registers`, `stack` bytes (spills) and `ptx` of each launch.
+    `function` must be defined at the top of a test module, use CPU tensors, and undo its patches.
     """
-    env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    env |= {"KVGROVE_BACKEND": "triton", "PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT}"}
-    command = [sys.executable, __file__, function.__module__, function.__name__, str(capability)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [SimpleNamespace(**binary) for binary in json.loads(done.stdout.splitlines()[-1])]
+    return [Launch(*found) for found in _ask(_record, function, capability)]
 
 
-def compile_instead_of_launching(capability):
-    """Patch this process as `compile_launches` says. Returns the list that collects binaries."""
+class Launch:
+    def __init__(self, name, index):
+        self.name, self._index = name, index
+
+    def compile(self):
+        """All the way to a binary, or raise."""
+        _ask(_ptx, self._index)
+
+    @property
+    def ptx(self):
+        return _ask(_ptx, self._index)
+
+    @property
+    def registers(self):
+        return _ask(_usage, self._index, "REG")
+
+    @property
+    def stack(self):
+        """Bytes of spilled registers."""
+        return _ask(_usage, self._index, "STACK")
+
+    @property
+    def shared(self):
+        """Bytes of shared memory, which are known long before there is a binary."""
+        return _ask(_shared, self._index)
+
+
+def _ask(function, *args):
+    return _compiler().submit(function, *args).result()
+
+
+@cache
+def _compiler():
+    return ProcessPoolExecutor(1, get_context("spawn"), _prepare)
+
+
+# The rest runs in the second process.
+
+_launches = []  # for each: its kernel's name, the GPU's capability, and a call that compiles it
+_gpu = SimpleNamespace(capability=None, get_current_stream=lambda device: 0)
+
+
+def _prepare():
+    gc.set_threshold(50_000)
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ |= {"KVGROVE_BACKEND": "triton", "TRITON_DISABLE_LINE_INFO": "1"}
+
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
     from kvgrove.runtime import backend, launch
 
-    class AbsentGpu:
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
-        get_current_device = staticmethod(lambda: 0)
-        get_current_stream = staticmethod(lambda device: 0)
-
-    binaries = []
-
-    def compile_only(self, device, grid, tensors, scalars, layout, **options):
+    def record(self, device, grid, tensors, scalars, layout, **options):
         options = launch._DEFAULT_OPTIONS | options
-        binaries.append(self.kernel.warmup(*tensors, *scalars, *layout, grid=grid, **options))
+        build = partial(self.kernel.warmup, *tensors, *scalars, *layout, grid=grid, **options)
+        _launches.append((self.kernel.__name__, _gpu.capability, build))
 
-    driver.set_active(AbsentGpu())
-    launch.Launcher.__call__ = compile_only
+    _gpu.get_current_target = lambda: GPUTarget("cuda", _gpu.capability, 32)
+    _gpu.get_current_device = lambda: _gpu.capability  # Triton keeps each device's binaries apart
+    driver.set_active(_gpu)
+    launch.Launcher.__call__ = record
     # Let CPU tensors through to Triton, without telling other modules that it is interpreting.
     backend.uses_triton.__code__ = (lambda device: True).__code__
-    return binaries
 
 
-def resources(binary):
+def _record(function, capability):
+    _gpu.capability, first = capability, len(_launches)
+    function(capability)
+    return [(name, index) for index, (name, *_) in enumerate(_launches[first:], first)]
+
+
+def _binary(index):
+    _, _gpu.capability, build = _launches[index]
+    return build()
+
+
+def _ptx(index):
+    return _binary(index).asm["ptx"]
+
+
+def _usage(index, resource):
     from triton import knobs
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(binary.asm["cubin"])
+        cubin.write(_binary(index).asm["cubin"])
         cubin.flush()
         tool = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.check_output(tool, text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return {"shared": binary.metadata.shared, "registers": registers, "stack": stack}
+    return int(re.search(rf"{resource}:(\d+)", usage)[1])
 
 
-if __name__ == "__main__":
-    module, name, capability = sys.argv[1:]
-    found = compile_instead_of_launching(int(capability))
-    getattr(import_module(module), name)(int(capability))
-    print(json.dumps([{"name": b.name, "ptx": b.asm["ptx"], **resources(b)} for b in found]))
+class _Allocated(Exception):
+    pass
+
+
+def _shared(index):
+    """Unless there is a binary already, Triton is stopped just before it lowers to LLVM."""
+    from triton.backends.nvidia.compiler import CUDABackend, nvidia
+
+    make_llir = CUDABackend.make_llir
+
+    def allocate(backend, module, *args):
+        def stop(passes, *_):
+            passes.run(module, "allocate")
+            raise _Allocated(module.get_int_attr("ttg.shared"))
+
+        with mock.patch.object(nvidia.passes.ttgpuir, "add_to_llvmir", stop):
+            return make_llir(backend, module, *args)
+
+    try:
+        with mock.patch.object(CUDABackend, "make_llir", allocate):
+            return _binary(index).metadata.shared
+    except _Allocated as stopped:
+        return stopped.args[0]

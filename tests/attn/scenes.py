@@ -4,13 +4,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 
 import kvgrove as kg
-from kvgrove.bench.reference import exact_attention, relative_error
-from tests.attn.problems import batches
+from kvgrove.bench.reference import exact_attention, gather_and_sdpa, relative_error
+from kvgrove.workloads.batches import tree_batch
 
-# Relative to float64: a rounding of the weights and one of the output, or float32's own sums.
+# Relative to float64: a rounding of the probabilities and one of the output, or float32's own sums.
 TOLERANCE = {torch.float16: 6e-4, torch.bfloat16: 5e-3, torch.float32: 3e-6}
 
 
@@ -46,7 +45,7 @@ class Scene:
     model: Model
     table: np.ndarray
     lengths: np.ndarray
-    query_lens: np.ndarray
+    query_lens: np.ndarray | None
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor  # for MLA, a view of k
@@ -58,16 +57,16 @@ class Scene:
 
     def plan(self, on_device=False, **changes):
         table, lengths, query_lens = self.indices(on_device)
-        arguments = self.model.planning() | {"query_lens": query_lens, "device": self.q.device}
-        return kg.plan(table, lengths, **arguments | changes)
+        batch = {"block_table": table, "seq_lens": lengths, "query_lens": query_lens}
+        return kg.plan(**batch | self.model.planning() | {"device": self.q.device} | changes)
 
     def planner(self, **changes):
-        room = {
+        capacity = {
             "max_rows": len(self.lengths) + 3,
             "max_seq_len": int(self.lengths.max(initial=1)),
             "max_query_tokens": len(self.q) + 5,
         }
-        return kg.Planner(**room | self.model.planning() | {"device": self.q.device} | changes)
+        return kg.Planner(**capacity | self.model.planning() | {"device": self.q.device} | changes)
 
     def run(self, plan=None, **changes):
         plan, options = plan or self.plan(), self.options | {"return_lse": True} | changes
@@ -85,16 +84,22 @@ class Scene:
         )
         options = {"window": self.model.window, "causal": self.model.causal}
         options |= {name: self.options.get(name) for name in ("softcap", "sinks")}
-        return exact_attention(
-            self.q, k, v, self.table, self.lengths, query_lens=self.query_lens, **options
-        )
+        options["query_lens"] = 1 if self.query_lens is None else self.query_lens
+        return exact_attention(self.q, k, v, self.table, self.lengths, **options)
 
     def check(self, plan=None):
         out, lse = self.run(plan)
         exact, exact_lse = self.exact()
-        assert relative_error(out, exact) <= TOLERANCE[self.q.dtype]
+        assert relative_error(out, exact) <= self.tolerance(exact)
         torch.testing.assert_close(lse.double(), exact_lse, atol=1e-5, rtol=1e-6)
         return out, lse
+
+    def tolerance(self, exact):
+        """Twice the error of PyTorch's own attention in a `decode_scene`, and otherwise fixed."""
+        if self.query_lens is not None:
+            return TOLERANCE[self.q.dtype]
+        theirs = gather_and_sdpa(self.q, self.k, self.v, self.table, self.lengths)
+        return 2 * relative_error(theirs, exact)
 
     def select(self, rows):
         """The same cache and queries, for just these rows in this order; and their tokens."""
@@ -139,15 +144,16 @@ def make_scene(rows, lengths, query_lens, device, model=Model(), **changes):
     return Scene(model, table, lengths, query_lens, q.to(device, model.dtype), k, v, options)
 
 
-@st.composite
-def ragged_batches(draw, model, most_queries=40, **options):
-    """Decode, speculative tokens, chunks and whole prompts, and rows with no query at all."""
-    rows, lengths = draw(batches(model.block_size, **options))
-    counts = st.sampled_from([1, 1, 1, 0, 2, 3]) | st.integers(0, most_queries)
-    query_lens = [draw(counts) for _ in lengths]
-    if model.causal:
-        query_lens = [min(n, length or n) for n, length in zip(query_lens, lengths, strict=True)]
-    return rows, lengths, query_lens
+def decode_scene(rows, lengths, device, **model):
+    """Plain attention for one query a row, which the plan is left to assume."""
+    return replace(make_scene(rows, lengths, 1, device, **model), query_lens=None)
+
+
+def tree_scene(tree, device, block_size=16, **model):
+    """Decoding on a tree in the notation of `kvgrove bench attention`."""
+    batch = tree_batch(tree, block_size)
+    rows, lengths = batch.table.tolist(), batch.lengths.tolist()
+    return decode_scene(rows, lengths, device, block_size=block_size, **model)
 
 
 def samples(prefix, tails, block_size=16):

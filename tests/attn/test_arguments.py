@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import kvgrove as kg
-from tests.attn.problems import make_problem
+from tests.attn.scenes import decode_scene
 
 
 @pytest.fixture
-def problem(device):
-    return make_problem([[0, 1, 2, 3, 4], [0, 1, 2, 3, 5], [6]], [80, 70, 3], device)
+def scene(device):
+    return decode_scene([[0, 1, 2, 3, 4], [0, 1, 2, 3, 5], [6]], [80, 70, 3], device)
 
 
 FORMS = {
@@ -33,18 +33,18 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_indices_of_any_integer_type_and_stride(problem, device, form):
-    given = {"block_table": form(problem.table, device), "seq_lens": form(problem.lengths, device)}
-    plans = [problem.plan(**indices, deterministic=True) for indices in (given, {})]
-    assert torch.equal(*(problem.run(plan)[0] for plan in plans))
+def test_indices_of_any_integer_type_and_stride(scene, device, form):
+    given = {"block_table": form(scene.table, device), "seq_lens": form(scene.lengths, device)}
+    plans = [scene.plan(**indices, deterministic=True) for indices in (given, {})]
+    assert torch.equal(*(scene.run(plan)[0] for plan in plans))
 
 
-def test_rows_of_a_list_need_no_padding(problem):
-    problem.check(problem.plan(block_table=[[0, 1, 2, 3, 4], [0, 1, 2, 3, 5], [6]]))
+def test_rows_of_a_list_need_no_padding(scene):
+    scene.check(scene.plan(block_table=[[0, 1, 2, 3, 4], [0, 1, 2, 3, 5], [6]]))
 
 
-def test_a_plan_with_no_device_named_serves_the_tensors_that_come(problem):
-    problem.check(problem.plan(device=None))
+def test_a_plan_with_no_device_named_serves_the_tensors_that_come(scene):
+    scene.check(scene.plan(device=None))
 
 
 HUGE = torch.zeros(1, dtype=torch.int32).expand
@@ -82,9 +82,9 @@ BAD_PLANS = [
 
 
 @pytest.mark.parametrize(("change", "message"), BAD_PLANS, ids=[case[1] for case in BAD_PLANS])
-def test_plan_names_what_is_wrong(problem, change, message):
+def test_plan_names_what_is_wrong(scene, change, message):
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
-        problem.plan(**change)
+        scene.plan(**change)
 
 
 BAD_CALLS = [
@@ -115,10 +115,10 @@ BAD_CALLS = [
 
 
 @pytest.mark.parametrize(("name", "spoil", "message"), BAD_CALLS, ids=[c[2] for c in BAD_CALLS])
-def test_attention_names_what_is_wrong_and_writes_nothing(problem, name, spoil, message):
-    out = torch.ones_like(problem.q)
-    arguments = {"q": problem.q, "k_cache": problem.k, "v_cache": problem.v, "out": out}
-    arguments["plan"] = problem.plan()
+def test_attention_names_what_is_wrong_and_writes_nothing(scene, name, spoil, message):
+    out = torch.ones_like(scene.q)
+    arguments = {"q": scene.q, "k_cache": scene.k, "v_cache": scene.v, "out": out}
+    arguments["plan"] = scene.plan()
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         kg.attention(**arguments | {name: spoil(arguments.get(name))})
     assert (out == 1).all()

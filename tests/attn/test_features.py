@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.attn.problems import any_candidate
-from tests.attn.scenes import Model, make_scene, ragged_batches
+from tests.attn.scenes import Model, make_scene
+from tests.attn.strategies import any_candidate, ragged_batches
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 MODELS = {

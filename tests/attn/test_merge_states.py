@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import kvgrove as kg
-from tests.attn.problems import make_problem
+from tests.attn.scenes import decode_scene
 
 
 def state(value, lse, device):
@@ -19,12 +19,10 @@ def state(value, lse, device):
 )
 def test_two_halves_merge_into_the_whole(device, dtype, dim):
     rows = [[0, 1, 2, 3], [0, 1, 4], [5, 6, 7]]
-    problem = make_problem(rows, [60, 33, 32], device, heads=(10, 2), dim=dim, dtype=dtype)
-    whole, whole_lse = problem.check()
-    head, head_lse = problem.run(problem.plan(seq_lens=[32, 32, 32]))
-    tail, tail_lse = problem.run(
-        problem.plan(block_table=problem.table[:, 2:], seq_lens=[28, 1, 0])
-    )
+    scene = decode_scene(rows, [60, 33, 32], device, heads=(10, 2), dim=dim, dtype=dtype)
+    whole, whole_lse = scene.check()
+    head, head_lse = scene.run(scene.plan(seq_lens=[32, 32, 32]))
+    tail, tail_lse = scene.run(scene.plan(block_table=scene.table[:, 2:], seq_lens=[28, 1, 0]))
     strided = head.transpose(0, 1).contiguous().transpose(0, 1)
     out, lse = kg.merge_states(strided, head_lse.T.contiguous().T, tail, tail_lse)
     assert_close(out, whole, atol=2 * torch.finfo(dtype).eps, rtol=2 * torch.finfo(dtype).eps)

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.attn.problems import any_candidate, batches, forests, make_problem
+from tests.attn.scenes import decode_scene
+from tests.attn.strategies import any_candidate, batches, forests
 
 pytestmark = pytest.mark.usefixtures("small_gpu")
 
@@ -21,34 +22,34 @@ SHAPES = {
 }
 
 
-def any_plan(problem, seed):
+def any_plan(scene, seed):
     with any_candidate(seed):
-        return problem.plan()
+        return scene.plan()
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 @settings(max_examples=12)
 @given(data=st.data(), seed=st.integers(0, 99))
 def test_any_batch_matches_float64(device, shape, data, seed):
-    problem = make_problem(*data.draw(batches(shape["block_size"])), device, **shape)
-    problem.check(any_plan(problem, seed))
+    scene = decode_scene(*data.draw(batches(shape["block_size"])), device, **shape)
+    scene.check(any_plan(scene, seed))
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 @settings(max_examples=8)
 @given(batch=forests(16, max_rows=6), seed=st.integers(0, 99), data=st.data())
 def test_a_bad_token_changes_no_bit_of_rows_that_lack_it(device, poison, batch, seed, data):
-    problem = make_problem(*batch, device)
-    plan = any_plan(problem, seed)
-    before = problem.run(plan)
+    scene = decode_scene(*batch, device)
+    plan = any_plan(scene, seed)
+    before = scene.run(plan)
     slots = [
         {(row[token // 16], token % 16) for token in range(length)}
         for row, length in zip(*batch, strict=True)
     ]
     slot = data.draw(st.sampled_from(sorted(set().union({(0, 0)}, *slots), reverse=True)))
-    data.draw(st.sampled_from([problem.v, problem.k]))[slot] = poison
+    data.draw(st.sampled_from([scene.v, scene.k]))[slot] = poison
 
     healthy = torch.tensor([slot not in own for own in slots])
-    after = problem.run(plan)
+    after = scene.run(plan)
     for was, now in zip(before, after, strict=True):
         assert torch.equal(was[healthy], now[healthy])

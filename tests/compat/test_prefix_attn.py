@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from torch.testing import assert_close
 
 from kvgrove.compat import prefix_attn as pat
-from tests.attn.problems import batches
+from tests.attn.strategies import batches
 
 SCALE = 64**-0.5
 

@@ -16,8 +16,8 @@ from kvgrove.attn.plan.plan import unwrap
 from kvgrove.attn.plan.spec import NO_WINDOW, HeadShape, PlanOptions, PlanSpec
 from kvgrove.attn.planning.capacity import Capacity, fixed_layout
 from kvgrove.runtime import gpu as gpus
-from tests.attn.problems import any_candidate
-from tests.attn.scenes import Model, make_scene, ragged_batches, samples
+from tests.attn.scenes import Model, make_scene, samples
+from tests.attn.strategies import any_candidate, ragged_batches
 
 if sys.platform != "linux":
     pytest.skip("needs NVRTC", allow_module_level=True)

@@ -13,8 +13,8 @@ from kvgrove.attn.backends import reference
 from kvgrove.attn.plan import tables
 from kvgrove.attn.plan.plan import unwrap
 from kvgrove.workloads.batches import rollout_batch
-from tests.attn.problems import forests
 from tests.attn.scenes import Model, make_scene, samples
+from tests.attn.strategies import forests
 
 SHAPE = {"num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64, "block_size": 16}
 

@@ -18,7 +18,7 @@ from kvgrove.attn.planning.host.forest import find_forest, grow_nodes
 from kvgrove.attn.planning.host.tiles import cut_row_tiles
 from kvgrove.attn.planning.inputs import check_batch
 from kvgrove.workloads.batches import REFERENCE_TREES, rollout_batch, tree_batch
-from tests.attn.problems import batches
+from tests.attn.strategies import batches
 
 
 @pytest.fixture
