@@ -32,7 +32,7 @@ def poisoned_memory(monkeypatch):
 
 @pytest.fixture
 def small_gpu(monkeypatch):
-    """The interpreter plans for few multiprocessors: it is quick, and programs get many items."""
+    """The interpreter plans for few multiprocessors: it is quick, and CTAs get many items."""
     monkeypatch.setattr(gpus, "H100", gpus.H100._replace(multiprocessors=5))
     gpus.describe_gpu.cache_clear()
     yield

@@ -178,7 +178,7 @@ def test_no_gradient_is_recorded_unless_autograd_is_on(device):
         scene.check()
 
 
-def test_the_twin_follows_a_plan_made_for_the_kernels(device, monkeypatch):
+def test_the_reference_follows_a_plan_made_for_the_kernels(device, monkeypatch):
     scene = tree_scene("1,2,40_640,64,30", device)
     plan = scene.plan()
     monkeypatch.setenv("KVGROVE_BACKEND", "torch")

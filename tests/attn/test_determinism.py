@@ -61,9 +61,9 @@ def test_however_the_work_is_divided_and_wherever_it_is_planned(kernels, model, 
         lambda *all: listed.extend(build.every_plan(*all)) or listed[0],
     )
     scene.plan()
-    split = [draft for draft in listed if draft.layout.partials]
-    for draft in (listed[0], split[0]):
-        monkeypatch.setattr(planner, "build_plan", lambda *_, chosen=draft: chosen)
+    split = [built for built in listed if built.layout.partials]
+    for built in (listed[0], split[0]):
+        monkeypatch.setattr(planner, "build_plan", lambda *_, chosen=built: chosen)
         assert_same(scene.run(), expected)
 
 

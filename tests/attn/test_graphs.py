@@ -91,7 +91,7 @@ def test_planning_itself_can_be_captured():
     torch.testing.assert_close(out, scene.check()[0], atol=1e-3, rtol=0)
 
 
-def test_a_repeated_call_keeps_its_scratch_space_in_a_graph():
+def test_a_replayed_call_keeps_its_scratch_space_in_a_graph():
     scene = make_scene(*samples(4096, [40, 7]), 1, "cuda")
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())

@@ -1,4 +1,4 @@
-"""Random batches against float64, under every division that the cost model might choose."""
+"""Random batches against float64, under every schedule that the cost model might choose."""
 
 import pytest
 import torch
@@ -17,8 +17,8 @@ SHAPES = {
     "one-head-tiny-blocks": {"heads": (2, 2), "dim": 32, "block_size": 1},
     "odd-everything": {"heads": (7, 1), "dim": 72, "block_size": 3, "dtype": torch.bfloat16},
     "largest": {"heads": (4, 1), "dim": 256, "block_size": 256},
-    "blocks-across-steps": {"heads": (5, 1), "dim": 96, "block_size": 48},
-    "group-over-two-programs": {"heads": (71, 1), "dim": 64, "block_size": 128},
+    "blocks-across-kv-tiles": {"heads": (5, 1), "dim": 96, "block_size": 48},
+    "group-over-two-ctas": {"heads": (71, 1), "dim": 64, "block_size": 128},
 }
 
 

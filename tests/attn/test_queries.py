@@ -52,8 +52,8 @@ def test_without_causality_queries_may_outnumber_the_keys(device):
 
 
 @pytest.fixture
-def full_bands(monkeypatch):
-    """A GPU may be quicker over a tiny batch in smaller bands, each of which reads the prefix."""
+def full_q_tiles(monkeypatch):
+    """A GPU may be quicker over a tiny batch in smaller tiles, each of which reads the prefix."""
     monkeypatch.setattr(planner, "build_plan", partial(planner.build_plan, candidate=0))
 
 
@@ -62,12 +62,12 @@ def full_bands(monkeypatch):
     [Model(), Model(window=600), Model(deterministic=True), Model((16, 1), 576, rope=64)],
     ids=["plain", "window", "deterministic", "mla"],
 )
-def test_sharing_stays_on(device, full_bands, model):
+def test_sharing_stays_on(device, full_q_tiles, model):
     stats = make_scene(*samples(1024, [3, 20, 9, 30]), [1, 1, 1, 1], device, model).plan().stats
     assert stats.distinct <= stats.loaded < stats.attended / 2
 
 
-def test_several_queries_a_row_share_too(device, full_bands):
+def test_several_queries_a_row_share_too(device, full_q_tiles):
     stats = make_scene(*samples(1024, [3, 20, 9, 30]), [3, 4, 1, 8], device).plan().stats
     assert stats.loaded == stats.distinct == 1024 + 62
 

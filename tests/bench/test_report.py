@@ -82,7 +82,7 @@ def test_a_spreadsheet_shows_text_and_does_not_run_it(tmp_path):
     assert {row["value"] for row in rows} == {"-1"}
 
 
-def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
+def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
     path = tmp_path / "out.json"
     report.write_json(path, {"kept": 1})
     with pytest.raises(ValueError, match="JSON"):

@@ -132,9 +132,9 @@ def test_a_fully_cached_prompt_still_computes_and_its_chain_goes_on(make):
 
 def test_a_prefix_computed_twice_is_kept_once(make):
     cache = make()
-    twins = cache.admit(NINE), cache.admit(NINE)
-    compute(cache, *twins)
-    assert twins[0].block_ids[:2] == twins[1].block_ids[:2]
+    both = cache.admit(NINE), cache.admit(NINE)
+    compute(cache, *both)
+    assert both[0].block_ids[:2] == both[1].block_ids[:2]
     assert cache.num_free_blocks == 16 - 4
 
 

@@ -106,7 +106,7 @@ def test_inductor_writes_to_views_of_one_tensor_in_place(
         kg.cache_ops.reshape_and_cache_flash(key, value, k, v, slots)
 
     monkeypatch.setattr(tokens, "write", spy)
-    monkeypatch.setenv("KVGROVE_CHECK_INDICES", "1")  # or a GPU repeats its launch past the spy
+    monkeypatch.setenv("KVGROVE_CHECK_INDICES", "1")  # or a GPU replays its launch past the spy
     compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
     got, expected = (torch.zeros(shape, dtype=torch.float16, device=DEVICE) for _ in range(2))
     for count in (3, 5):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from kvgrove.cache.fp8 import FORMATS
-from kvgrove.integrations.vllm.layer import Layer
+from kvgrove.integrations.vllm.layer import AttentionLayer
 from kvgrove.integrations.vllm.planning import StepPlanner
 
 BLOCKS, BLOCK_SIZE = 20, 16
@@ -34,7 +34,7 @@ class Runner:
         (q_heads, kv_heads), (k_dim, v_dim) = model.heads, model.dims
         self.model, self.window, self.fp8 = model, window, FORMATS.get(model.kv_cache_dtype)
         self.sinks = torch.randn(q_heads).add(2).to(device, model.dtype) if model.sinks else None
-        self.impl = Layer(
+        self.impl = AttentionLayer(
             *(q_heads, k_dim, SCALE, kv_heads, None, window, model.kv_cache_dtype, model.softcap),
             sinks=self.sinks,
         )

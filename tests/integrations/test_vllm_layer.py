@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kvgrove.integrations import vllm as plugin
-from kvgrove.integrations.vllm.layer import Layer
+from kvgrove.integrations.vllm.layer import AttentionLayer
 from kvgrove.integrations.vllm.planning import StepPlanner
 
 OUT = torch.ones(3, 4, 32)
@@ -21,24 +21,24 @@ OUT = torch.ones(3, 4, 32)
 )
 def test_a_layer_that_would_come_out_wrong_is_refused(options, name):
     with pytest.raises(ValueError, match=f"kvgrove does not support {name};"):
-        Layer(4, 32, 1.0, **options)
+        AttentionLayer(4, 32, 1.0, **options)
 
 
 @pytest.mark.parametrize("causal", [False, torch.tensor([True, False])])
 def test_a_batch_that_is_not_causal_is_refused(causal):
-    planner = StepPlanner([Layer(4, 32, 1.0)], max_rows=2, max_seq_len=16, block_size=16)
+    planner = StepPlanner([AttentionLayer(4, 32, 1.0)], max_rows=2, max_seq_len=16, block_size=16)
     with pytest.raises(ValueError, match="does not support non-causal attention"):
         planner.plan(SimpleNamespace(causal=causal))
 
 
 def test_quantized_output_is_refused():
     with pytest.raises(ValueError, match="does not support fused output quantization"):
-        Layer(4, 32, 1.0).forward(None, OUT, None, None, OUT, None, OUT, torch.ones(1))
+        AttentionLayer(4, 32, 1.0).forward(None, OUT, None, None, OUT, None, OUT, torch.ones(1))
 
 
 def test_without_a_cache_the_output_is_zero():
     out = OUT.clone()
-    Layer(4, 32, 1.0).forward(None, OUT, OUT, OUT, torch.tensor([]), None, out)
+    AttentionLayer(4, 32, 1.0).forward(None, OUT, OUT, OUT, torch.tensor([]), None, out)
     assert not out.any()
 
 

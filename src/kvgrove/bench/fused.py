@@ -49,8 +49,8 @@ def time_rope_and_cache(
 
     traffic = count * (2 * q_heads + 5 * kv_heads) * dim * bench.dtype.itemsize
     sets = bench.copies(inputs, traffic // 2)
-    twins = [tensor.clone() for tensor in sets[0]]
-    results = zip((fused(*sets[0]), *sets[0][3:]), (separate(*twins), *twins[3:]), strict=True)
+    copies = [tensor.clone() for tensor in sets[0]]
+    results = zip((fused(*sets[0]), *sets[0][3:]), (separate(*copies), *copies[3:]), strict=True)
     for got, expected in results:
         require_same("rope_and_cache", got, expected, rounding_tolerance(bench.dtype))
 

@@ -102,7 +102,8 @@ def _check_writable(path: Path) -> None:
         if not os.access(path, os.W_OK):
             raise ValueError(f"cannot write {path}: it is read-only")
     elif not folder.is_dir():
-        raise ValueError(f"cannot write {path}: the folder {folder} does not exist")
+        missing = folder if path.is_symlink() else path.parent
+        raise ValueError(f"cannot write {path}: the folder {missing} does not exist")
     elif not os.access(folder, os.W_OK):
         raise ValueError(f"cannot write {path}: the folder {folder} is read-only")
 
@@ -117,7 +118,7 @@ def _file_id(path: Path, dash: str = "") -> set[tuple[int, int]]:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """A draft takes the file's place, unless that would cut off a pipe's reader or a hard link."""
+    """A new file takes its place, unless that would cut off a pipe's reader or a hard link."""
     target = Path(os.path.realpath(path))
     if is_stdout(path):
         sys.stdout.flush()
@@ -127,11 +128,11 @@ def _write(path: Path, content: bytes) -> None:
     ):
         path.write_bytes(content)
     else:
-        draft = target.with_name(f".kvgrove.{os.getpid()}.tmp")
+        temporary = target.with_name(f".kvgrove.{os.getpid()}.tmp")
         try:
-            draft.write_bytes(content)
+            temporary.write_bytes(content)
             if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The M-RoPE benchmark: the kernel beside its PyTorch twin, at real models' head counts."""
+"""The M-RoPE benchmark: the kernel beside its PyTorch reference, at real models' head counts."""
 
 import time
 from collections.abc import Sequence

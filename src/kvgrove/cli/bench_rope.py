@@ -47,7 +47,7 @@ def mrope(
     device: DeviceName = None,
     json: JsonPath = None,
 ) -> None:
-    """Time M-RoPE's kernel beside its PyTorch twin, by default for 1 to 131,072 tokens."""
+    """Time M-RoPE's kernel beside its PyTorch reference, by default for 1 to 131,072 tokens."""
     from kvgrove.bench.measure import Bench
     from kvgrove.bench.rope import CSV_COLUMNS, DEFAULT_SWEEP, Shard, time_mrope
 

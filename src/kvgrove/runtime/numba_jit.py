@@ -33,7 +33,7 @@ def numba_jit(function: F) -> F:
 
 
 def numba_leaf(function: F) -> F:
-    """`native`, for a function that makes no array. It then counts no references to any."""
+    """`numba_jit`, for a function that makes no array. It then counts no references to any."""
     return cast(F, register_jitable(**_OPTIONS, _nrt=False)(function))
 
 
@@ -75,5 +75,5 @@ def _read(module: str) -> tuple[str, list[str]]:
 
 @numba_leaf
 def divide(tokens: int, size: int) -> int:
-    """Candidate of 32 unsigned bits, which is several times as fast as Python's kind."""
+    """Division of 32 unsigned bits, which is several times as fast as Python's kind."""
     return int(np.int64(np.uint32(tokens) // np.uint32(size)))

@@ -27,7 +27,7 @@ from kvgrove.attn.backends.triton import launch
 from kvgrove.runtime import driver, nvrtc
 
 BF16, E4M3, E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
-SMALL_HOPPER = gpus.Gpu(6, 228 * 1024, 90, hopper=True)  # whose programs get many items
+SMALL_HOPPER = gpus.Gpu(6, 228 * 1024, 90, hopper=True)  # whose CTAs get many items
 USUAL = {
     "llama": Model((32, 8), 128, dtype=BF16),
     "mla": Model((128, 1), 576, 64, rope=64),
@@ -36,7 +36,7 @@ MODELS = USUAL | {
     "fp8": Model((8, 2), 128, 32, fp8=E4M3),
     "one-head-a-group": Model((2, 2), 80, block_size=8, causal=False),
     "seven-a-group": Model((7, 1), 64, block_size=24, window=150, sinks=True),
-    "more-heads-than-lanes": Model((130, 1), 32, block_size=128),
+    "more-heads-than-rows": Model((130, 1), 32, block_size=128),
     "gemma": Model((4, 2), 256, dtype=BF16, window=70, softcap=2.0),
     "narrow-values": Model((3, 1), 192, dtype=BF16, v_dim=128, fp8=E5M2),
     "wide-values": Model(dim=40, v_dim=200),
@@ -79,7 +79,7 @@ def test_it_compiles_and_fits_with_its_products_asynchronous(model):
     variant = variant_for(model)
     report = compile.build(variant).report
     (attending,) = (part for part in report.split("Compiling entry") if "attend_items" in part)
-    assert "Used 168 registers" in attending  # which its groups of warps then trade
+    assert "Used 168 registers" in attending  # which its warpgroups then trade
     assert not re.search("warning|Performance Loss", report), report
     assert compile.constants(variant)["STAGES"] >= 2
     if model in USUAL.values():
@@ -105,7 +105,7 @@ def test_a_binary_is_kept_on_disk_until_a_header_changes(tmp_path, monkeypatch):
     assert nvrtc.compile_source(main, {}, "sm_90a") == first
 
 
-def test_a_planner_too_large_for_its_short_steps_takes_longer_ones():
+def test_a_planner_too_large_for_its_short_kv_tiles_takes_longer_ones():
     heads, capacity = HeadShape(32, 8, 128, 16), Capacity(1024, 2**22, 1024)
     spec = planner._fixed_spec(heads, PlanOptions(), capacity, SMALL_HOPPER)
     assert fixed_layout(spec, capacity, SMALL_HOPPER).words <= planner.MAX_PLAN_WORDS
@@ -157,7 +157,7 @@ def test_layers_that_it_cannot_take_follow_its_plans_in_slices(
     scene.check(plan)
 
 
-def test_a_band_of_128_rows_is_planned_alike_on_the_host_and_the_device(device):
+def test_a_query_tile_of_128_rows_is_planned_alike_on_the_host_and_the_device(device):
     scene = make_scene(*samples(64, [1] * 130), 1, device, heads=(1, 1), dim=32)
     assert scene.plan(on_device=True).stats.loaded == 2 * 64 + 130
     scene.check(scene.plan(on_device=True))
@@ -211,17 +211,17 @@ def test_how_queries_and_outputs_are_laid_out_changes_no_bit(gpu):
 
 
 @pytest.mark.gpu
-def test_an_item_late_in_a_long_chain_is_redone(gpu):
+def test_an_item_late_in_a_long_work_list_is_retried(gpu):
     scene = make_scene([range(200)], [3200], [3200], gpu, Model((64, 2), 64))
     expected, _ = scene.run()
-    scene.v[10, 5] = torch.nan  # the shortest bands, which are run last, end around it
+    scene.v[10, 5] = torch.nan  # the shortest tiles, which are run last, end around it
     out, _ = scene.run(out=scene.q)
     assert torch.equal(out[:165], expected[:165])
     assert out[165:].isnan().all()
 
 
 @pytest.mark.gpu
-def test_a_new_thread_can_repeat_a_call(gpu):
+def test_a_new_thread_can_replay_a_call(gpu):
     scene = make_scene(*samples(512, [5, 70]), 1, gpu, MODELS["llama"])
     plan = scene.plan()
     expected, _ = scene.check(plan)

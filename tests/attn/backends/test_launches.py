@@ -40,8 +40,8 @@ def fake(monkeypatch):
 
     def launch_kernel(config, function, pointer, extra):
         arguments = compile.Arguments.from_address(*struct.unpack("P", pointer))
-        programs, *_, stream, _, _ = driver._LAUNCH.unpack(config)
-        fake.launches.append((programs, stream, type(arguments).from_buffer_copy(arguments)))
+        ctas, *_, stream, _, _ = driver._LAUNCH.unpack(config)
+        fake.launches.append((ctas, stream, type(arguments).from_buffer_copy(arguments)))
 
     def call(name, *arguments):
         if name == "cuTensorMapEncodeTiled":  # here a map is just its address
@@ -91,9 +91,9 @@ def test_hoppers_kernels_get_a_later_layers_own_addresses(fake, model):
     first.run(plan)
     out, lse = scene.run(plan)
     data, mla = unwrap(plan), model.rope is not None
-    (programs, stream, a), (merge_programs, _, merging) = fake.launches[2:]
-    assert (programs, stream) == (data.layout.workers * model.heads[1], STREAM)
-    assert merge_programs
+    (ctas, stream, a), (merge_ctas, _, merging) = fake.launches[2:]
+    assert (ctas, stream) == (data.layout.workers * model.heads[1], STREAM)
+    assert merge_ctas
     assert bytes(merging) == bytes(a)
 
     second = scene.k[..., 512:] if mla else scene.v

@@ -67,7 +67,7 @@ def test_the_forest_is_the_sorted_rows_and_their_common_prefixes(batch):
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=8), st.integers(1, 5))
-def test_no_other_cuts_walk_fewer_steps(shared, max_rows):
+def test_no_other_cuts_walk_fewer_kv_tiles(shared, max_rows):
     shared = np.array([0, *shared])
     rows = len(shared)
     first_rows = cut_row_tiles(shared, np.arange(rows + 1), max_rows, True)
@@ -99,9 +99,9 @@ def test_a_plan_shows_each_row_each_of_its_tokens_once(plan_for_h100, batch, hea
         assert sorted(slots) == sorted(16 * block + at % 16 for at, block in enumerate(string))
     assert plan.stats.distinct <= plan.stats.loaded == loaded <= plan.stats.attended
 
-    (heads, _, config), slots = unwrap(plan).spec, unwrap(plan).layout.partials
+    (heads, _, config), partials = unwrap(plan).spec, unwrap(plan).layout.partials
     assert (host.items[:, tables.ITEM_STOP] <= config.queries_per_tile(heads)).all()
-    assert sorted(host.sources[:slots]) == list(range(slots))
+    assert sorted(host.sources[:partials]) == list(range(partials))
 
 
 @given(
@@ -110,13 +110,15 @@ def test_a_plan_shows_each_row_each_of_its_tokens_once(plan_for_h100, batch, hea
     st.integers(0, 24),
     st.integers(1, 2),
 )
-def test_a_deal_has_room_for_its_pieces_and_they_make_up_the_bands(steps, places, overhead, turn):
-    bands = np.array([np.cumsum([0, *steps])[:-1], steps], np.int64).T
-    share = -(-(sum(steps) + overhead * len(steps)) // places)
-    pace = SimpleNamespace(overhead=overhead, iteration_tiles=turn)
-    pieces, *_ = balance_q_tiles(bands, places, share, pace)  # as Python, which checks its indices
-    walked = [(band, first + step) for first, count, band in pieces for step in range(count)]
-    assert sorted(walked) == list(zip(np.repeat(range(len(steps)), steps), itertools.count()))
+def test_a_schedule_has_room_for_its_items_and_they_cover_the_work(sizes, workers, overhead, pair):
+    q_tiles = np.array([np.cumsum([0, *sizes])[:-1], sizes], np.int64).T
+    quota = -(-(sum(sizes) + overhead * len(sizes)) // workers)
+    cost = SimpleNamespace(overhead=overhead, iteration_tiles=pair)
+    items, *_ = balance_q_tiles(
+        q_tiles, workers, quota, cost
+    )  # as Python, which checks its indices
+    walked = [(q_tile, first + n) for first, count, q_tile in items for n in range(count)]
+    assert sorted(walked) == list(zip(np.repeat(range(len(sizes)), sizes), itertools.count()))
 
 
 def test_a_plan_too_large_is_refused():

@@ -62,32 +62,32 @@ class PlanOptions(NamedTuple):
 
 
 class TileConfig(NamedTuple):
-    """One program's matrix, and how it is compiled for 16-bit values."""
+    """One CTA's matrix, and how it is compiled for 16-bit values."""
 
     block_m: int  # query vectors: queries x heads in a group
     block_n: int  # tokens in a KV tile
     stages: int = 3  # of the pipeline that loads K and V
-    resident: int = 1  # programs that a multiprocessor runs at once
+    resident: int = 1  # CTAs that a multiprocessor runs at once
     warps: int = 4
     hopper: bool = False  # whether it is meant for `backends/hopper/`, and so has work lists
 
-    def programs_per_group(self, heads: HeadShape) -> int:
+    def ctas_per_group(self, heads: HeadShape) -> int:
         """More than one where a single query's group of heads overflows `block_m`."""
         return -(-heads.group // self.block_m)
 
-    def programs_per_item(self, heads: HeadShape) -> int:
-        return heads.kv_heads * self.programs_per_group(heads)
+    def ctas_per_item(self, heads: HeadShape) -> int:
+        return heads.kv_heads * self.ctas_per_group(heads)
 
-    def heads_per_program(self, heads: HeadShape) -> int:
-        return -(-heads.group // self.programs_per_group(heads))
+    def heads_per_cta(self, heads: HeadShape) -> int:
+        return -(-heads.group // self.ctas_per_group(heads))
 
     def queries_per_tile(self, heads: HeadShape) -> int:
         """The most queries in a query tile."""
-        return min(self.block_m // self.heads_per_program(heads), MAX_TILE_QUERIES)
+        return min(self.block_m // self.heads_per_cta(heads), MAX_TILE_QUERIES)
 
     def workers(self, heads: HeadShape, gpu: Gpu) -> int:
         """How many work items run at once."""
-        return max(self.resident * gpu.multiprocessors // self.programs_per_item(heads), 1)
+        return max(self.resident * gpu.multiprocessors // self.ctas_per_item(heads), 1)
 
 
 class PlanSpec(NamedTuple):

@@ -11,7 +11,7 @@ HEADER_TOKENS = 6  # the batch's queries
 HEADER_FAULTS = 7  # rows whose lengths did not fit, which only planning on the GPU lets pass
 HEADER_WIDTH = 8
 
-# A work item is a query tile over a range of its KV tiles. One program runs it for each KV head.
+# A work item is a query tile over a range of its KV tiles. One CTA runs it for each KV head.
 ITEM_FIRST_KV_TILE = 0
 ITEM_KV_TILES = 1
 ITEM_DIRECTION = 2  # 1 or -1, from one KV tile to the next

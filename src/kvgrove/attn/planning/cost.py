@@ -36,9 +36,9 @@ class CostModel(NamedTuple):
     start_us: float
     kv_tile_us: float  # alone on a multiprocessor
     full_tile_penalty: float  # the fraction added if every query in a full tile sees it
-    contention: float  # the fraction added by each other program on the multiprocessor
-    occupancy_per_item: float  # the programs that a work item puts on each multiprocessor
-    resident: int  # programs that a multiprocessor runs at once
+    contention: float  # the fraction added by each other CTA on the multiprocessor
+    occupancy_per_item: float  # the CTAs that a work item puts on each multiprocessor
+    resident: int  # CTAs that a multiprocessor runs at once
     overhead: int  # of a work item, in KV tiles
     iteration_tiles: int  # the KV tiles in one iteration of the kernel's loop
     token_us: float  # to read one token from memory
@@ -70,7 +70,7 @@ def cost_model(config: TileConfig, heads: HeadShape, gpu: Gpu) -> CostModel:
         kv_tile_us,
         full_tile_penalty=0.0,
         contention=contention,
-        occupancy_per_item=config.programs_per_item(heads) / gpu.multiprocessors,
+        occupancy_per_item=config.ctas_per_item(heads) / gpu.multiprocessors,
         resident=config.resident,
         overhead=item_overhead(config, heads),
         iteration_tiles=1,

@@ -22,14 +22,14 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from kvgrove import __version__
 from kvgrove.attn.plan.limits import MAX_HEAD_DIM
 from kvgrove.cache.fp8 import FORMATS
-from kvgrove.integrations.vllm.layer import Layer, Step
+from kvgrove.integrations.vllm.layer import AttentionLayer, PlanMetadata
 from kvgrove.integrations.vllm.planning import StepPlanner
 from kvgrove.runtime.checks import FLOAT_DTYPES
 
 _logger = init_logger("vllm.kvgrove")  # vLLM prints only the loggers below its own
 
 
-class KvgroveImpl(Layer, AttentionImpl):
+class KvgroveImpl(AttentionLayer, AttentionImpl):
     pass
 
 
@@ -71,7 +71,7 @@ class KvgroveBuilder(AttentionMetadataBuilder):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> Step:
+    ) -> PlanMetadata:
         return self._planner.plan(common_attn_metadata)
 
 

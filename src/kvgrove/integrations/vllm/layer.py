@@ -12,7 +12,7 @@ from kvgrove.cache.fp8 import FORMATS
 from kvgrove.cache.tokens import reshape_and_cache_flash
 
 
-class Shape(NamedTuple):
+class PlanShape(NamedTuple):
     """What layers must have in common to use one plan. The heads are those of one rank."""
 
     num_q_heads: int
@@ -22,11 +22,11 @@ class Shape(NamedTuple):
 
 
 @dataclass  # vLLM's wrappers copy its fields, and add their own
-class Step:
-    plans: dict[Shape, Plan]
+class PlanMetadata:
+    plans: dict[PlanShape, Plan]
 
 
-class Layer:
+class AttentionLayer:
     """Writes to and attends over vLLM's cache, [blocks, kv_heads, block_size, k_dim + v_dim]."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Layer:
         self.kv_cache_dtype = kv_cache_dtype
         self.logits_soft_cap = logits_soft_cap or None  # to vLLM, 0 means no cap
         self.sinks = sinks
-        self.shape = Shape(num_heads, self.num_kv_heads, head_size, sliding_window)
+        self.shape = PlanShape(num_heads, self.num_kv_heads, head_size, sliding_window)
         self._fp8 = FORMATS.get(kv_cache_dtype)
 
     def do_kv_cache_update(
@@ -75,7 +75,7 @@ class Layer:
         key: Tensor | None,
         value: Tensor | None,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: PlanMetadata | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
@@ -107,7 +107,7 @@ class Layer:
         return torch.tensor_split(kv_cache.transpose(1, 2), (self.head_size,), -1)
 
     def _scales(self, layer: Any) -> tuple[Tensor | None, Tensor | None]:
-        """Despite their underscores, both belong to vLLM's `AttentionLayer` protocol."""
+        """Despite their underscores, both belong to the protocol of vLLM's own layer."""
         return (layer._k_scale, layer._v_scale) if self._fp8 else (None, None)
 
 

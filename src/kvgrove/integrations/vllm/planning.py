@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from kvgrove.attn.planner import Planner
-from kvgrove.integrations.vllm.layer import Layer, Step, unsupported
+from kvgrove.integrations.vllm.layer import AttentionLayer, PlanMetadata, unsupported
 
 
 class Batch(Protocol):
@@ -24,13 +24,15 @@ class StepPlanner:
     Without its hybrid cache manager, vLLM gives one table to layers with different windows.
     """
 
-    def __init__(self, layers: Iterable[Layer], **options: Any) -> None:
+    def __init__(self, layers: Iterable[AttentionLayer], **options: Any) -> None:
         shapes = dict.fromkeys(layer.shape for layer in layers)
         self._planners = {shape: Planner(**shape._asdict(), **options) for shape in shapes}
 
-    def plan(self, batch: Batch) -> Step:
+    def plan(self, batch: Batch) -> PlanMetadata:
         """Rewrite the plans in place, which is how captured graphs come to see them."""
         if batch.causal is not True:
             raise unsupported("non-causal attention")
         rows = (batch.block_table_tensor, batch.seq_lens, batch.query_start_loc.diff())
-        return Step({shape: planner.plan(*rows) for shape, planner in self._planners.items()})
+        return PlanMetadata(
+            {shape: planner.plan(*rows) for shape, planner in self._planners.items()}
+        )

@@ -14,7 +14,7 @@ from kvgrove.attn.plan.tables import fragment_tokens
 from kvgrove.runtime import driver
 from kvgrove.runtime.gpu import describe_gpu
 
-_MERGE_RESIDENT = 8  # programs on a multiprocessor
+_MERGE_RESIDENT = 8  # CTAs on a multiprocessor
 _LONG_MERGE = 12  # partials
 
 
@@ -33,7 +33,7 @@ class HopperLaunch(KernelLaunch):
         warps = min(layout.merges, tokens) * heads.q_heads * -(-args.v_dim // MERGE_COLUMNS)
         resident = _MERGE_RESIDENT * describe_gpu(self.device).multiprocessors
         self._grids = (
-            (attend, layout.workers * config.programs_per_item(heads)),
+            (attend, layout.workers * config.ctas_per_item(heads)),
             (merge, min(-(-32 * warps // MERGE_THREADS), resident)),
         )
 

@@ -4,7 +4,7 @@ from kvgrove.attn.plan.limits import MAX_HEAD_DIM
 from kvgrove.attn.plan.spec import NARROW_BLOCK_M, TileConfig
 from kvgrove.runtime.gpu import Gpu
 
-# For merges of up to so many partials: the floats that one program merges, and the partials that
+# For merges of up to so many partials: the floats that one CTA merges, and the partials that
 # it loads at once.
 MERGE_SHAPES = {2: (2048, 2), 8: (512, 4), 24: (256, 16), 2**30: (128, 32)}
 

@@ -53,12 +53,12 @@ class Constants(NamedTuple):
     capped: bool
     windowed: bool
     deterministic: bool
-    fixed: bool  # whether programs follow work lists and trust no index, as in a fixed launch
-    sliced: bool  # whether several programs share a query tile
+    fixed: bool  # whether CTAs follow work lists and trust no index, as in a fixed launch
+    sliced: bool  # whether several CTAs share a query tile
     block_m: int
-    heads_per_program: int
-    programs_per_group: int
-    programs_per_item: int
+    heads_per_cta: int
+    ctas_per_group: int
+    ctas_per_item: int
     block_n: int
     fragment_tokens: int
     kv_tile_width: int
@@ -83,7 +83,7 @@ class PairConstants(NamedTuple):
 
     heads: int
     head_dim: int
-    vectors: int  # that one program merges
+    vectors: int  # that one CTA merges
 
 
 class TritonLaunch(KernelLaunch):
@@ -102,7 +102,7 @@ class TritonLaunch(KernelLaunch):
         v_stride, v_scale = stride_and_number(args.v_scale)
 
         slices = plan.spec.config.block_m // constants.block_m
-        self._grid = (layout.workers * constants.programs_per_item, slices, 1)
+        self._grid = (layout.workers * constants.ctas_per_item, slices, 1)
         self._scalars = (
             *(layout.queries_at, layout.kv_tiles_at, tokens, blocks, lse_stride),
             *(k_stride, v_stride, k_scale, v_scale, args.scale, args.softcap or 1.0),
@@ -216,9 +216,9 @@ def _configure(
         fixed=bool(fixed or config.hopper),
         sliced=bool(config.hopper),
         block_m=NARROW_BLOCK_M if config.hopper else config.block_m,
-        heads_per_program=config.heads_per_program(heads),
-        programs_per_group=config.programs_per_group(heads),
-        programs_per_item=config.programs_per_item(heads),
+        heads_per_cta=config.heads_per_cta(heads),
+        ctas_per_group=config.ctas_per_group(heads),
+        ctas_per_item=config.ctas_per_item(heads),
         block_n=config.block_n,
         fragment_tokens=fragment_tokens(config.block_n, heads.block_size),
         kv_tile_width=spec.kv_tile_width,

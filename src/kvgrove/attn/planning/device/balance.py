@@ -30,7 +30,7 @@ def balance_q_tiles(
     q_tile_stride: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One program works out one candidate, and predicts its time as the host's `predict` does."""
+    """One CTA works out one candidate, and predicts its time as the host's `predict` does."""
     candidate, q_tiles = tl.program_id(0), (q_tiles_ptr, q_tile_stride)
     total = tl.load(at((rows_ptr, count + 1), scratch.ROW_FIRST_Q_TILE, count))
     work = tl.load(at(q_tiles, scratch.Q_TILE_WORK, total))

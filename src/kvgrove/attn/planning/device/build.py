@@ -28,7 +28,7 @@ _write_items = Launcher(write.write_items)
 _publish = Launcher(write.publish)
 
 _ONE = (1, 1, 1)
-_KV_TILE_PROGRAMS = 8  # for one row, at most
+_KV_TILE_CTAS = 8  # for one row, at most
 
 
 class Constants(NamedTuple):
@@ -95,7 +95,7 @@ def build_plan(
     )
 
     at_once = write.KV_TILES_AT_ONCE.value * constants.block_n
-    grid = (count, min(-(-longest // at_once), _KV_TILE_PROGRAMS), 1)
+    grid = (count, min(-(-longest // at_once), _KV_TILE_CTAS), 1)
     _write_kv_tiles(device, grid, (table, rows, buffer), (count, stride, layout.kv_tiles_at), fixed)
     numbers = (q_tile_stride, candidates, layout.merges, *layout[:4])
     _write_items(device, (layout.workers, 1, 1), (q_tiles, starts, times, buffer), numbers, fixed)

@@ -44,7 +44,7 @@ WORKER_Q_TILE = tl.constexpr(0)
 WORKER_OFFSET = tl.constexpr(1)  # in KV tiles; more than 0 where the query tile is split
 WORKER_FIELDS = tl.constexpr(2)
 
-CHUNK = tl.constexpr(256)  # entries that a program handles at once
+CHUNK = tl.constexpr(256)  # entries that a CTA handles at once
 
 
 def planning_kernel(function: Callable[..., None]) -> Any:

@@ -19,7 +19,7 @@ def clamp_lengths(
     most_tokens: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One program clamps the lengths to what fits, so that later kernels can trust them."""
+    """One CTA clamps the lengths to what fits, so that later kernels can trust them."""
     rows = (rows_ptr, count + 1)
     tokens, faults = tl.full([], 0, tl.int64), tl.full([], 0, tl.int32)
     for base in range(0, count, CHUNK):
@@ -59,7 +59,7 @@ def rank_rows(
     row_stride: tl.int64,
     C: tl.constexpr,
 ) -> None:
-    """One program counts the rows that sort before its own.
+    """One CTA counts the rows that sort before its own.
 
     Two rows of a prefix cache never agree again once they differ, so bisection finds where they do.
     Any other table just gets a worse order: `scatter_rows` compares exactly.
@@ -101,7 +101,7 @@ def scatter_rows(
     queries_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One program writes its row and queries in sorted order. See `host.tiles.find_kv_ranges`."""
+    """One CTA writes its row and queries in sorted order. See `host.tiles.find_kv_ranges`."""
     rows, own = (rows_ptr, count + 1), tl.program_id(0)
     start = tl.load(at(rows, scratch.GIVEN_START, own))
     length = tl.load(at(rows, scratch.GIVEN_LENGTH, own))

@@ -20,7 +20,7 @@ def write_kv_tiles(
     kv_tiles_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """A few programs write the KV tiles that one row does not reuse from the row before it."""
+    """A few CTAs write the KV tiles that one row does not reuse from the row before it."""
     rows, row = (rows_ptr, count + 1), tl.program_id(0)
     blocks = table_ptr + tl.load(at(rows, scratch.ROW_SOURCE, row)) * row_stride
     start = tl.load(at(rows, scratch.ROW_START, row))
@@ -77,7 +77,7 @@ def write_items(
     kv_tiles_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One program writes one work list, of which only the first and last items can be split.
+    """One CTA writes one work list, of which only the first and last items can be split.
 
     Split items are numbered in order. The partial of query q in item n is listed at sources[q, n].
     """

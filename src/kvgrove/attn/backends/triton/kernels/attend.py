@@ -1,4 +1,4 @@
-"""The attention kernel: one program runs a work item, or a work list, for one KV head.
+"""The attention kernel: one CTA runs a work item, or a work list, for one KV head.
 
 Q has `block_m` rows: the GQA group of the tile's first query, then of its second, and so on. MLA
 has no V, as the keys serve for it, and its queries and keys have a second, rotary part. A query
@@ -91,7 +91,7 @@ def attend_items(
     outputs = (out_ptr, out_strides, lse_ptr, lse_stride, tokens, sinks_ptr, v_scales)
 
     tables = (plan_ptr + queries_at, plan_ptr + kv_tiles_at)
-    index = tl.program_id(0) // C.programs_per_item
+    index = tl.program_id(0) // C.ctas_per_item
     if C.fixed:
         # Addresses hoisted out of this loop would only be spilled.
         while index >= 0 if INTERPRETED else tl.condition(index >= 0, disable_licm=True):
@@ -118,8 +118,8 @@ def _run_item(
     start, stop = tl.load(item + ITEM_START), tl.load(item + ITEM_STOP)
     if C.sliced:
         first_m = tl.program_id(1) * C.block_m
-        start = tl.maximum(start, first_m // C.heads_per_program)
-        stop = tl.minimum(stop, (first_m + C.block_m - 1) // C.heads_per_program + 1)
+        start = tl.maximum(start, first_m // C.heads_per_cta)
+        stop = tl.minimum(stop, (first_m + C.block_m - 1) // C.heads_per_cta + 1)
     work = (item, tables[0] + tl.load(item + ITEM_QUERY) * QUERY_WIDTH, tables[1])
     state = _attend(inputs, work, start, stop, C, RETRY=False)
     if tl.sum(tl.sum(state[2], 1), 0) * 0.0 == 0:
@@ -138,12 +138,12 @@ def _q_rows(start: tl.tensor, stop: tl.tensor, C: tl.constexpr) -> tl.tuple:
     m = tl.arange(0, C.block_m)
     if C.sliced:
         m += tl.program_id(1) * C.block_m
-    program = tl.program_id(0) % C.programs_per_item
-    query = m // C.heads_per_program
-    member = program % C.programs_per_group * C.heads_per_program + m % C.heads_per_program
-    head = program // C.programs_per_group * C.group + member
+    cta = tl.program_id(0) % C.ctas_per_item
+    query = m // C.heads_per_cta
+    member = cta % C.ctas_per_group * C.heads_per_cta + m % C.heads_per_cta
+    head = cta // C.ctas_per_group * C.group + member
     valid = (query >= start) & (query < stop)
-    if C.programs_per_group > 1:
+    if C.ctas_per_group > 1:
         valid &= member < C.group
     return query, head, valid
 
@@ -179,7 +179,7 @@ def _attend(
     if q_pe_ptr is not None:
         pe_at, pe_mask = vector_ptrs(q_pe_ptr, q_token, head, valid, C.pe_dim, *q_pe_strides)
         q_pe = tl.load(pe_at, mask=pe_mask, other=0.0)
-    kv_head = tl.program_id(0) % C.programs_per_item // C.programs_per_group
+    kv_head = tl.program_id(0) % C.ctas_per_item // C.ctas_per_group
     if C.fp8 is not None:
         scale *= load_scale(k_scale, kv_head)
     inner_scale = scale / softcap

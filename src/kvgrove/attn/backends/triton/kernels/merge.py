@@ -49,12 +49,12 @@ def merge_partials(
     v_scale: tl.float32,
     out_strides: tl.tuple,
     C: tl.constexpr,  # a launch.MergeConstants
-    HEADS: tl.constexpr,  # that one program merges
+    HEADS: tl.constexpr,  # that one CTA merges
     UNROLL: tl.constexpr,  # partials loaded at once
 ) -> None:
-    """One program finishes a few heads of one query; of more, if the batch has more than q.
+    """One CTA finishes a few heads of one query; of more, if the batch has more than q.
 
-    The programs also clear the outputs of tokens that q has and the batch has not.
+    The CTAs also clear the outputs of tokens that q has and the batch has not.
     """
     first_spare = tl.load(plan_ptr + HEADER_TOKENS) + tl.program_id(0)
     v_scales = (v_scales_ptr, v_scale_stride, v_scale)
@@ -138,7 +138,7 @@ def merge_pairs(
     b_strides: tl.tuple,
     C: tl.constexpr,  # a launch.PairConstants
 ) -> None:
-    """One program merges a few (row, head) vectors of two results."""
+    """One CTA merges a few (row, head) vectors of two results."""
     index = tl.program_id(0).to(tl.int64) * C.vectors + tl.arange(0, C.vectors)
     row, head, valid = index // C.heads, index % C.heads, index < count
     lse_a = tl.load(lse_a_ptr + row * a_row_stride + head * a_head_stride, mask=valid, other=0.0)
