@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test test-install test-vllm lint
+.PHONY: run test test-install test-vllm test-families lint
 
 # Status 3 means that the model could not be downloaded.
 run: .venv/ready
@@ -12,23 +12,28 @@ run: .venv/ready
 		&& $(BIN)/kvgrove bench attention; }
 
 test: .venv/ready
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-install: .venv/ready
 	$(BIN)/pytest -q tests/installed.py
 
 test-vllm: .venv/vllm/ready
-	PYTHONPATH=$(CURDIR)/.venv/vllm $(BIN)/pytest -q --confcutdir tests/vllm tests/vllm
+	PYTHONPATH=$(CURDIR)/.venv/vllm $(BIN)/pytest -q -n 2 --dist worksteal \
+		--confcutdir tests/vllm tests/vllm
+
+test-families: .venv/ready
+	$(BIN)/pytest -q -rsp -n auto --maxprocesses 4 tests/every_family.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror src/kvgrove/attn/backends/hopper/csrc/*
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 # vLLM and the versions it needs, in a folder that only test-vllm puts in front of .venv's own.

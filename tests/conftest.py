@@ -20,6 +20,16 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+# These files start first. The second needs no planner, so only the first has Numba compile it.
+SLOWEST = [
+    "tests/attn/backends/test_triton.py",
+    "tests/cache/test_torch_compile.py",
+    "tests/engine/test_real_models.py",
+    "tests/test_docs.py",
+    "tests/attn/test_features.py",
+    "tests/engine/test_following.py",
+]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -35,6 +45,11 @@ def pytest_configure():
         from tests import interpreter
 
         interpreter.speed_up()
+
+
+def pytest_collection_modifyitems(items):
+    place = {name: index for index, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: place.get(item.nodeid.partition("::")[0], len(place)))
 
 
 def pytest_runtest_setup(item):

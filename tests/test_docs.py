@@ -28,7 +28,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_drawing_is_what_the_command_prints(kvgrove_command):
-    (shown,) = examples(ROOT / "docs" / "performance.md", "text")
+    (shown,) = examples(ROOT / "docs" / "benchmarking.md", "text")
     command, _, output = shown.partition("\n")
     assert kvgrove_command(*command.split()[2:]).out.strip() == output.strip()
 

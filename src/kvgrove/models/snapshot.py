@@ -54,7 +54,7 @@ class Snapshot:
         self.skipped = skipped
         self.structure: list[tuple[Path, object, dict[object, object]]] = []  # see `_walk`
         modules = _modules_in(model)
-        parameters = [each for module in modules.values() for each in module._parameters.values()]
+        parameters: list[Any] = [p for each in modules.values() for p in each._parameters.values()]
         weights = start_checksums([each for each in parameters if _has_memory(each)])
         others = self._walk(modules, {id(each) for each in parameters})  # while the GPU sums
         sums = start_checksums([tensor for _, tensor in others])()
@@ -78,11 +78,13 @@ class Snapshot:
 
         It runs in every call over thousands of modules, so those take the shortest way.
         """
-        structure, skipped, tensors = self.structure, self.skipped, []
+        structure, skipped = self.structure, self.skipped
+        tensors: list[tuple[Path, Tensor]] = []
+        members: Members
         config_class = require_transformers().PreTrainedConfig
         seen: dict[int, Path] = {key: (index,) for index, key in enumerate(modules)}
         classes = dict.fromkeys(map(type, modules.values()))
-        queue = [*zip(seen.values(), modules.values(), strict=True)]
+        queue: list[tuple[Path, Any]] = [*zip(seen.values(), modules.values(), strict=True)]
         queue += [(("classes",), [*classes]), (("hooks",), global_hooks())]
         for path, value in queue:  # it grows meanwhile, and holds each value so that ids are unique
             own: object = type(value)
@@ -100,7 +102,7 @@ class Snapshot:
                 tensors += () if id(value) in summed else [(path, value)]
             else:
                 own, members = _take_apart(value)
-            plain = {}
+            plain: dict[object, object] = {}
             for name, member in members:
                 if skipped and (path, name) in skipped:
                     continue

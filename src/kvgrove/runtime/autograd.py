@@ -66,7 +66,8 @@ def _thawed(tensor: Tensor) -> Tensor:
     if base_of(tensor) is None or internals.get_creation_meta(tensor) not in _FROZEN_VIEWS:
         return tensor
     if tensor.output_nr:
-        return base_of(tensor).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        base: Tensor = base_of(tensor)
+        return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     internals.set_creation_meta(tensor, CreationMeta.DEFAULT)
     return tensor
 
