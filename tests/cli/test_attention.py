@@ -11,9 +11,12 @@ import torch
 
 import kvgrove as kg
 from kvgrove.bench.attention import measure
-from kvgrove.bench.peers import xqa
+from kvgrove.bench.peers import fa3, xqa
 from kvgrove.bench.reference import exact_attention
+from kvgrove.bench.workload import FP8
+from kvgrove.workloads.batches import tree_batch
 from kvgrove.workloads.random_batches import random_batches
+from kvgrove.workloads.serving import serving_cases
 
 SMALL = ("--q-heads", 4, "--kv-heads", 2, "--head-dim", 32, "--device", "cpu")
 
@@ -98,6 +101,42 @@ def test_random_batches_end_in_a_summary(kvgrove_command, monkeypatch, tmp_path)
     assert "speed-up over gather+SDPA" in files["svg"].read_text()
 
 
+def test_mixed_batches_are_checked_and_timed(kvgrove_command, monkeypatch):
+    monkeypatch.setattr("kvgrove.workloads.random_batches._MAX_ROW_TOKENS", 200)
+    done = kvgrove_command("bench", "attention", "--random", 2, "--mixed", "--device", "cpu")
+    assert done.code == 0, done.err
+    assert "random batches with prefills" in done.out
+
+
+def test_the_serving_suite_against_fa3s_faster_way(kvgrove_command, monkeypatch, tmp_path):
+    """On the CPU, with exact attention in FA3's place, and each case cut to two short rows."""
+    seen = []
+
+    def attend(q, k, v, *, block_table, seqused_k, cu_seqlens_q, scheduler_metadata, **options):
+        seen.append((q.dtype, scheduler_metadata, options["num_splits"]))
+        wide = (each.float() for each in (q, k, v))
+        return exact_attention(*wide, block_table, seqused_k, query_lens=cu_seqlens_q.diff())[0]
+
+    def shortened(seed):
+        for case in list(serving_cases(seed))[3:7]:
+            batch = tree_batch("2_40", case.heads.block_size)
+            query_lens = case.batch.query_lens[[0, -1]].clip(max=9)
+            yield case._replace(batch=replace(batch, query_lens=query_lens))
+
+    module = SimpleNamespace(flash_attn_varlen_func=attend)
+    module.get_scheduler_metadata = lambda num_splits, **_: num_splits
+    monkeypatch.setitem(sys.modules, "vllm.vllm_flash_attn", module)
+    monkeypatch.setattr(fa3, "can_run", lambda _: True)
+    monkeypatch.setattr("kvgrove.workloads.serving.serving_cases", shortened)
+    path = tmp_path / "out.json"
+    done = kvgrove_command("bench", "attention", "--serving", "--device", "cpu", "--json", path)
+    assert done.code == 0, done.err
+    results = json.loads(path.read_text())["results"]
+    assert [row["fp8"] for row in results] == [False, True, False, False]
+    assert all(row["speedup"] == row["fa3_us"] / row["kvgrove_us"] for row in results)
+    assert {*seen} == {(kind, n, n) for kind in (torch.float32, FP8) for n in (0, 32)}
+
+
 @pytest.fixture
 def bench_xqa(kvgrove_command, monkeypatch, tmp_path):
     """Runs --xqa on the CPU, with exact attention and then `finish` in FlashInfer's place."""
@@ -165,6 +204,10 @@ def test_a_wrong_result_is_not_timed(kvgrove_command, monkeypatch, tmp_path):
         (["--random", 2, "2_16"], "so it cannot take a tree"),
         (["--random", 2, "--kv-heads", 8], "so it cannot take --kv-heads"),
         (["--random", 2, "--xqa"], "so it cannot take --xqa"),
+        (["--serving", "--random", 2], "--serving has its own batches and shapes"),
+        (["--random", 2, "--mixed", "--queries", 2], "so it cannot take --queries"),
+        (["--mixed"], "it needs --random N"),
+        (["2_16", "--planner", "--device", "cpu"], "--planner needs a GPU"),
         (["--xqa", "--device", "cpu"], "--xqa needs a Hopper or Blackwell GPU"),
         (["--xqa", "--block-size", 8], "--xqa needs blocks of 16, 32, 64 or 128, got 8"),
         (["--xqa", "--head-dim", 80], "--xqa needs heads of 64, 128 or 256, got 80"),

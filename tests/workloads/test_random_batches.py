@@ -54,3 +54,13 @@ def test_each_kind_of_forest_fits_the_smallest_cache(monkeypatch, heads):
     monkeypatch.setattr("kvgrove.workloads.random_batches.HEAD_SHAPES", (heads,))
     kinds = [batch.name.split()[1] for batch, _ in random_batches(4, cache_bytes=2**25)]
     assert kinds == ["unshared", "light", "wide", "deep"]
+
+
+def test_mixed_batches_are_the_same_forests_with_a_budget_of_prefill(drawn):
+    mixed = [batch for batch, _ in random_batches(40, mixed=True)]
+    for batch, (plain, _) in zip(mixed, drawn, strict=False):
+        assert np.array_equal(batch.table, plain.table)
+        assert (batch.query_lens.clip(1, batch.lengths) == batch.query_lens).all()
+        assert (batch.query_lens - 1).sum() < 8192
+    assert max(batch.query_lens.max() for batch in mixed) > 4096
+    assert sum(batch.query_lens.min() == 1 < batch.query_lens.max() for batch in mixed) > 20

@@ -5,10 +5,11 @@ from functools import partial
 
 import torch
 
-from kvgrove.bench.peers.flashinfer import Attend, flashinfer_backends, kvgrove_wrapper
+from kvgrove.bench.peers.fa3 import fa3_variants
+from kvgrove.bench.peers.flashinfer import flashinfer_backends, kvgrove_wrapper
 from kvgrove.bench.peers.xqa import flashinfer_xqa
 from kvgrove.bench.reference import gather_and_sdpa, relative_error
-from kvgrove.bench.workload import Workload
+from kvgrove.bench.workload import Attend, Workload
 from kvgrove.runtime.timing import ceilings, device_time, host_time, wall_time
 from kvgrove.workloads.batches import Batch
 
@@ -22,10 +23,12 @@ LABELS = {
     "sdpa": "gather+SDPA",
     "flashinfer": "FlashInfer",
     "xqa": "XQA",
+    "fa3": "FA3",
 }
 
 # Relative to float64. Rounding the output alone costs about a fifth of this.
 _TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
+_FA3_FP8_TOLERANCE = 0.1  # it rounds the queries and the probabilities to FP8 too
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,12 @@ class Result:
     sdpa_us: float | None  # a gather and PyTorch's attention for each row
     flashinfer_us: float | None  # its fastest backend
     flashinfer_backend: str | None
-    baseline: str  # the contender that `speedup` is against
+    baseline: str  # the contender that `speedup` is against: the fastest peer, if there is one
     speedup: float
     xqa_us: float | None  # FlashInfer's XQA decode, which `flashinfer_us` leaves out
     call_us: float | None  # the host's time to queue one eager call on a GPU
+    fa3_us: float | None  # vLLM's FlashAttention 3, the faster of the ways that vLLM runs it
+    plan_call_us: float | None  # the host's time to queue planning on the GPU
 
 
 def measure(
@@ -76,13 +81,14 @@ def measure(
     limits = ceilings(device, dtype)
     q, caches = workload.random_data(batch, seed)
 
-    peers = flashinfer_backends(batch, workload)
+    flashinfer, fa3 = flashinfer_backends(batch, workload), fa3_variants(batch, workload, q)
+    peers = flashinfer | fa3
     contenders: dict[str, Attend] = {"kvgrove": partial(workload.attend, plan)}
     if device.type == "cpu" and not (workload.fp8 or workload.heads.latent):
         rows = (batch.table, batch.lengths, workload.query_lens(batch))
         contenders["sdpa"] = lambda q, k, v: gather_and_sdpa(q, k, v, *rows)
     elif unshared or not peers:
-        contenders["unshared"] = partial(workload.attend, make_plan(share=False))
+        contenders["unshared"] = partial(workload.attend, workload.planning(batch, share=False)())
     if wrapper:
         contenders["wrapper"] = kvgrove_wrapper(batch, workload)
     if xqa:
@@ -97,18 +103,22 @@ def measure(
 
     exact = workload.exact(batch, q, caches[0])
     for name, (first, *_) in calls.items():
-        if not (error := relative_error(first(), exact)) <= _TOLERANCE[dtype]:
+        allowed = _FA3_FP8_TOLERANCE if workload.fp8 and name in fa3 else _TOLERANCE[dtype]
+        if not (error := relative_error(first(), exact)) <= allowed:
             raise ValueError(
                 f"{name} is wrong on {batch.name}, so nothing was timed: its relative error is "
-                f"{error:.2g}, and at most {_TOLERANCE[dtype]:.2g} is allowed"
+                f"{error:.2g}, and at most {allowed:.2g} is allowed"
             )
     output = calls["kvgrove"][0]()
 
     times = {name: device_time(device, each) for name, each in calls.items()}
-    if backend := min(peers, key=times.__getitem__, default=None):
+    if backend := min(flashinfer, key=times.__getitem__, default=None):
         times["flashinfer"] = times[backend]
-    baseline = next(name for name in ("flashinfer", "sdpa", "unshared") if name in times)
-    if workload.device_plan:
+    if fa3:
+        times["fa3"] = min(times[name] for name in fa3)
+    fastest_first = sorted(times.keys() & {"flashinfer", "fa3"}, key=times.__getitem__)
+    baseline = next(name for name in (*fastest_first, "sdpa", "unshared") if name in times)
+    if workload.plans_on_device:
         plan_us = device_time(device, [make_plan])
     else:
         plan_us = wall_time(device, make_plan, calls_per_repeat=1, repeats=31)
@@ -134,4 +144,6 @@ def measure(
         speedup=times[baseline] / times["kvgrove"],
         xqa_us=times.get("xqa"),
         call_us=host_time(device, eager) if device.type == "cuda" else None,
+        fa3_us=times.get("fa3"),
+        plan_call_us=host_time(device, make_plan) if workload.plans_on_device else None,
     )

@@ -110,7 +110,7 @@ def _gather_rows(
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor | None]]:
     """Some queries of a row that has tokens, with its keys and values and which of them each sees.
 
-    The shapes are [kv_heads, lanes, dim], [kv_heads, keys, dim] twice, and [lanes, keys].
+    The shapes are [kv_heads, m, dim], [kv_heads, keys, dim] twice, and [m, keys].
     """
     _, block_size, kv_heads, _ = k_cache.shape
     ids = torch.as_tensor(np.asarray(table), dtype=torch.int64, device=q.device)
@@ -139,7 +139,7 @@ def _gather_rows(
 
 
 def _by_token(result: Tensor, tokens: slice) -> Tensor:
-    """From [kv_heads, lanes, ...] to [tokens, q_heads, ...]."""
+    """From [kv_heads, m, ...] to [tokens, q_heads, ...]."""
     return (
         torch.unflatten(result, 1, (tokens.stop - tokens.start, -1)).transpose(0, 1).flatten(1, 2)
     )

@@ -1,6 +1,7 @@
 """What an attention benchmark runs on a batch: the model's shape, its features, and random data."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +22,9 @@ from kvgrove.workloads.work import work
 
 FP8 = torch.float8_e4m3fn
 Caches = tuple[Tensor, Tensor]  # K and V, or MLA's latent and rotary parts
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q and two caches -> output
+
+_SERVER = {"max_rows": 256, "max_seq_len": 131_072, "max_query_tokens": 16_384}
 
 
 @dataclass(frozen=True)
@@ -32,29 +36,44 @@ class Workload:
     fp8: bool = False
     deterministic: bool = False
     device_plan: bool = False
+    planner: bool = False  # on the device too, by a `Planner` with room for a server's batches
 
     @property
     def scale(self) -> float:
         return float(self.heads.head_dim**-0.5)
 
     def query_lens(self, batch: Batch) -> NDArray[np.int32]:
-        return batch.lengths.clip(1, self.queries)
+        own = batch.query_lens
+        return batch.lengths.clip(1, self.queries) if own is None else own
 
-    def planning(self, batch: Batch) -> partial[kg.Plan]:
+    def decodes(self, batch: Batch) -> bool:
+        return bool((self.query_lens(batch) == 1).all())
+
+    @property
+    def plans_on_device(self) -> bool:
+        return self.device_plan or self.planner
+
+    def planning(self, batch: Batch, share: bool = True) -> partial[kg.Plan]:
         """The call that plans `batch`, whose indices already lie where they should."""
-        put = partial(torch.tensor, device=self.device if self.device_plan else "cpu")
-        return partial(
-            kg.plan,
-            put(batch.table),
-            put(batch.lengths),
-            query_lens=put(self.query_lens(batch)) if self.queries > 1 else None,
-            num_q_heads=self.heads.q_heads,
-            num_kv_heads=self.heads.kv_heads,
-            head_dim=self.heads.head_dim,
-            block_size=self.heads.block_size,
-            deterministic=self.deterministic,
-            device=self.device,
-        )
+        put = partial(torch.tensor, device=self.device if self.plans_on_device else "cpu")
+        table, lengths, counts = map(put, (batch.table, batch.lengths, self.query_lens(batch)))
+        options: dict[str, Any] = {
+            "num_q_heads": self.heads.q_heads,
+            "num_kv_heads": self.heads.kv_heads,
+            "head_dim": self.heads.head_dim,
+            "block_size": self.heads.block_size,
+            "deterministic": self.deterministic,
+            "share": share,
+            "device": self.device,
+        }
+        if not self.planner:
+            query_lens = None if self.decodes(batch) else counts
+            return partial(kg.plan, table, lengths, query_lens=query_lens, **options)
+        needed = (len(lengths), int(lengths.max()), int(counts.sum()))
+        room = dict(zip(_SERVER, map(max, _SERVER.values(), needed), strict=True))
+        spare = max(room["max_seq_len"] // batch.block_size - table.shape[1], 0)
+        table = torch.nn.functional.pad(table, (0, spare))
+        return partial(kg.Planner(**options | room).plan, table, lengths, counts)
 
     def attend(self, plan: kg.Plan, q: Tensor, first: Tensor, second: Tensor) -> Tensor:
         return self.attending(plan, q, first, second)()
@@ -69,10 +88,12 @@ class Workload:
         k, v = (cache.to(self.dtype) for cache in caches)
         if self.heads.latent:
             k, v = torch.cat([k, v], 2).unsqueeze(2), k.unsqueeze(2)
-        rows = (batch.table, batch.lengths)
-        if self.queries == 1:
-            return exact_decode(q, k, v, *rows)
-        return exact_attention(q, k, v, *rows, query_lens=self.query_lens(batch))[0]
+        counts = self.query_lens(batch)
+        single = counts == 1  # these rows are much quicker taken together
+        out = exact_attention(q, k, v, batch.table, batch.lengths * ~single, query_lens=counts)[0]
+        tokens = torch.tensor(counts.cumsum()[single] - 1, device=q.device)
+        out[tokens] = exact_decode(q[tokens], k, v, batch.table[single], batch.lengths[single])
+        return out
 
     def work(self, batch: Batch, distinct: int) -> tuple[int, int]:
         """The bytes of cache that any method must read, and the arithmetic that it must do."""

@@ -42,6 +42,8 @@ def show_results(results: Sequence[Result]) -> None:
     )
     if calls:
         say(f"The host's time for an eager call: median {median(calls):.1f}, most {max(calls):.1f}")
+    if plans := [result.plan_call_us for result in results if result.plan_call_us]:
+        say(f"The host's time to queue a plan: median {median(plans):.1f}, most {max(plans):.1f}")
     if xqa := times.get(LABELS["xqa"]):
         say(f"Speed-up over XQA: {geometric_mean(xqa) / geometric_mean(times['kvgrove']):.2f}x")
     baselines = " or ".join(sorted({LABELS[result.baseline] for result in results}))

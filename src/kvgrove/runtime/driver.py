@@ -79,19 +79,19 @@ class Kernel:
 
 
 def launch(grids: Sequence[tuple[Kernel, int]], stream: int, arguments: ctypes.Structure) -> None:
-    """Queue each kernel with so many programs, unless that is 0. Their device must be current."""
+    """Queue each kernel with so many CTAs, unless that is 0. Their device must be current."""
     _enter_context()
     start, pointer = _library().cuLaunchKernelEx, _POINTER(addressof(arguments))
-    for kernel, programs in grids:
-        if programs:
-            config = _configure(programs, kernel.threads, kernel.shared_bytes, stream)
+    for kernel, ctas in grids:
+        if ctas:
+            config = _configure(ctas, kernel.threads, kernel.shared_bytes, stream)
             if status := start(config, kernel.function, pointer, None):
                 raise _failure("cuLaunchKernelEx", status)
 
 
 @lru_cache(maxsize=1024)
-def _configure(programs: int, threads: int, shared_bytes: int, stream: int) -> bytes:
-    return _LAUNCH.pack(programs, 1, 1, threads, 1, 1, shared_bytes, stream, _ATTRIBUTES, 1)
+def _configure(ctas: int, threads: int, shared_bytes: int, stream: int) -> bytes:
+    return _LAUNCH.pack(ctas, 1, 1, threads, 1, 1, shared_bytes, stream, _ATTRIBUTES, 1)
 
 
 def tensor_map(

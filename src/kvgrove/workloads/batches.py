@@ -41,6 +41,7 @@ class Batch:
     lengths: NDArray[np.int32]  # [rows]
     block_size: int
     num_blocks: int
+    query_lens: NDArray[np.int32] | None = None  # [rows], if the batch has its own
 
 
 def parse_tree(text: str) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,8 @@ HEAD_SHAPES = (
 
 _MAX_ROWS = 1024
 _MAX_ROW_TOKENS = 65536
+_MAX_PREFILLS = 32
+_PREFILL_TOKENS = 8192  # in one batch
 _LEAST_CACHE_BYTES = 2**25  # in which some forest of each kind fits, in each head shape
 _MAX_READS = 16  # of the largest cache, by attention without sharing
 _LEAST_TOKEN_BYTES = 4096  # counted in those reads, since narrow tokens take time too
@@ -66,11 +69,12 @@ class _Level(NamedTuple):
 
 
 def random_batches(
-    count: int, seed: int = 0, cache_bytes: int = 2**30
+    count: int, seed: int = 0, cache_bytes: int = 2**30, mixed: bool = False
 ) -> Iterator[tuple[Batch, HeadShape]]:
     """Unshared, lightly shared, wide and deep forests in turn. A larger count only adds more.
 
-    Each fits in `cache_bytes` of 16-bit values: a forest that is too large is drawn again.
+    Each fits in `cache_bytes` of 16-bit values: a forest that is too large is drawn again. If the
+    batches are `mixed`, some of their rows are prefills or chunks.
     """
     check_int("cache_bytes", cache_bytes, _LEAST_CACHE_BYTES, 2**40)
     for index in range(count):
@@ -80,7 +84,17 @@ def random_batches(
             pass
         name = "#{} {} {}/{}x{} b{}".format(index, kind.name, *heads)
         shuffle = int(random.integers(2**32))
-        yield trace_batch(name, _requests(levels), heads.block_size, shuffle), heads
+        batch = trace_batch(name, _requests(levels), heads.block_size, shuffle)
+        yield _with_prefills(random, batch) if mixed else batch, heads
+
+
+def _with_prefills(random: Generator, batch: Batch) -> Batch:
+    """As a scheduler would, it gives each of a few rows a chunk, until the budget is spent."""
+    query_lens, left = np.ones_like(batch.lengths), _PREFILL_TOKENS
+    for row in range(_log_uniform(random, 1, min(len(query_lens), _MAX_PREFILLS))):
+        chunk = min(_log_uniform(random, 16, _PREFILL_TOKENS), batch.lengths[row], left)
+        query_lens[row], left = max(chunk, 1), left - chunk
+    return replace(batch, query_lens=query_lens)
 
 
 def _draw_forest(random: Generator, kind: _Kind) -> list[_Level]:

@@ -1,6 +1,5 @@
 """FlashInfer, set up to run the same attention as kvgrove."""
 
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -8,12 +7,9 @@ from types import ModuleType
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from kvgrove.bench.workload import FP8, Workload, split_latent
+from kvgrove.bench.workload import FP8, Attend, Workload, split_latent
 from kvgrove.workloads.batches import Batch
-
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q and two caches -> output
 
 _WORKSPACE_BYTES = 2**28
 
@@ -29,7 +25,7 @@ def flashinfer_backends(batch: Batch, workload: Workload) -> dict[str, Attend]:
         and batch.lengths.all()
     ):
         return {}
-    if workload.queries == 1 and not heads.latent:
+    if workload.decodes(batch) and not heads.latent:
         names = ["decode"]
     elif torch.cuda.get_device_capability(device)[0] == 9 and not workload.fp8:
         names = ["fa2", "fa3"]
@@ -40,7 +36,7 @@ def flashinfer_backends(batch: Batch, workload: Workload) -> dict[str, Attend]:
 
 def kvgrove_wrapper(batch: Batch, workload: Workload) -> Attend:
     """The same calls, with the one import changed."""
-    backend = "decode" if workload.queries == 1 and not workload.heads.latent else "fa2"
+    backend = "decode" if workload.decodes(batch) and not workload.heads.latent else "fa2"
     return _plan(import_module("kvgrove.compat.flashinfer"), backend, batch, workload)
 
 
@@ -56,7 +52,7 @@ def _plan(flashinfer: ModuleType, backend: str, batch: Batch, workload: Workload
     if heads.latent:
         mla = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace, backend=backend)
         shape = (heads.q_heads, 512, 64, heads.block_size)
-        causal = workload.queries > 1
+        causal = not workload.decodes(batch)
         mla.plan(
             queries, *pages, indices(batch.lengths), *shape, causal, workload.scale, dtype, dtype
         )

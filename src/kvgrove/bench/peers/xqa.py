@@ -7,8 +7,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from kvgrove.bench.peers.flashinfer import Attend
-from kvgrove.bench.workload import Workload
+from kvgrove.bench.workload import Attend, Workload
 from kvgrove.workloads.batches import Batch
 
 _WORKSPACE_BYTES = 2**26  # 8 MiB of semaphores, then a partial result for each multiprocessor
