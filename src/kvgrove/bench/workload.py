@@ -70,10 +70,10 @@ class Workload:
             query_lens = None if self.decodes(batch) else counts
             return partial(kg.plan, table, lengths, query_lens=query_lens, **options)
         needed = (len(lengths), int(lengths.max()), int(counts.sum()))
-        room = dict(zip(_SERVER, map(max, _SERVER.values(), needed), strict=True))
-        spare = max(room["max_seq_len"] // batch.block_size - table.shape[1], 0)
+        options.update(zip(_SERVER, map(max, _SERVER.values(), needed), strict=True))
+        spare = max(options["max_seq_len"] // batch.block_size - table.shape[1], 0)
         table = torch.nn.functional.pad(table, (0, spare))
-        return partial(kg.Planner(**options | room).plan, table, lengths, counts)
+        return partial(kg.Planner(**options).plan, table, lengths, counts)
 
     def attend(self, plan: kg.Plan, q: Tensor, first: Tensor, second: Tensor) -> Tensor:
         return self.attending(plan, q, first, second)()
