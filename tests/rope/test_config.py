@@ -110,12 +110,18 @@ def test_deepseek_gives_the_scores_that_transformers_gives(interleave):
     torch.testing.assert_close(q @ k.T, (their_q @ their_k.mT)[0, 0], rtol=0, atol=1e-4)
 
 
+recent = pytest.mark.skipif(
+    "hy_v4_vl_text" not in transformers.CONFIG_MAPPING,
+    reason="this transformers lacks the model or the function to compare with",
+)
+
+
 @pytest.mark.parametrize(
     ("model_type", "prefix", "suffix", "layer_type"),
     [
-        ("ergo", "Ergo", "", ["sliding_attention"]),
-        ("hy_v4", "HYV4", "_interleave", []),
-        ("hy_v4_vl_text", "HYV4VL", "_interleave", []),
+        pytest.param("ergo", "Ergo", "", ["sliding_attention"], marks=recent),
+        pytest.param("hy_v4", "HYV4", "_interleave", [], marks=recent),
+        pytest.param("hy_v4_vl_text", "HYV4VL", "_interleave", [], marks=recent),
         ("minicpm3", "MiniCPM3", "", []),
     ],
 )

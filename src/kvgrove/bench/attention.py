@@ -10,7 +10,7 @@ from kvgrove.bench.peers.flashinfer import flashinfer_backends, kvgrove_wrapper
 from kvgrove.bench.peers.xqa import flashinfer_xqa
 from kvgrove.bench.reference import gather_and_sdpa, relative_error
 from kvgrove.bench.workload import Attend, Workload
-from kvgrove.runtime.timing import ceilings, device_time, host_time, wall_time
+from kvgrove.runtime.timing import ceilings, device_time, device_times, host_time, wall_time
 from kvgrove.workloads.batches import Batch
 
 # Each has a field in `Result`, which ends in _us.
@@ -111,7 +111,7 @@ def measure(
             )
     output = calls["kvgrove"][0]()
 
-    times = {name: device_time(device, each) for name, each in calls.items()}
+    times = device_times(device, calls)
     if backend := min(flashinfer, key=times.__getitem__, default=None):
         times["flashinfer"] = times[backend]
     if fa3:

@@ -94,12 +94,12 @@ class Engine:
             if not self._is_shared:
                 return
             before = self._snapshot
-            now = before and Snapshot(self._source, before.skipped)
+            now = before and Snapshot(self._source, after=before)
             if not before or not now or now.structure != before.structure:
-                self._build()
-            elif now.weights != before.weights:  # graphs read the new values where the old were
+                return self._build()
+            if now.weights != before.weights:  # graphs read the new values where the old were
                 self._forget()
-                self._snapshot = now
+            self._snapshot = now
 
     def reset_prefix_cache(self) -> None:
         with self._alone():

@@ -9,11 +9,14 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Set
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
+from itertools import chain
 from numbers import Number
+from operator import is_, methodcaller
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 from weakref import ref
 
 import numpy as np
@@ -36,6 +39,7 @@ Path = tuple[Any, ...]  # the owner's path, and a name
 
 _MAX_VALUES = 2**18  # a model that reaches more, say through a trainer, always counts as changed
 _PLAIN = {type(None), bool, int, float, str, bytes, range, torch.dtype, torch.device, torch.Size}
+_TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
 # What a module or a config holds that a clone's logits do not depend on, or that is read apart.
 _IGNORED = {
     *vars(nn.Module()),
@@ -47,17 +51,24 @@ _IGNORED = {
 class Snapshot:
     """`weights` holds the parameters' checksums, and `structure` all else.
 
-    It keeps no tensor alive. Paths in `skipped` are left out, with all that lies below them.
+    Paths in `skipped` are left out, with all that lies below them. One made `after` another skips
+    the same, and is much quicker if no module's attributes have been replaced since.
     """
 
-    def __init__(self, model: nn.Module, skipped: Set[Path] = frozenset()) -> None:
-        self.skipped = skipped
-        self.structure: list[tuple[Path, object, dict[object, object]]] = []  # see `_walk`
-        modules = _modules_in(model)
-        parameters: list[Any] = [p for each in modules.values() for p in each._parameters.values()]
-        weights = start_checksums([each for each in parameters if _has_memory(each)])
-        others = self._walk(modules, {id(each) for each in parameters})  # while the GPU sums
+    def __init__(
+        self, model: nn.Module, skipped: Set[Path] = frozenset(), after: "Snapshot | None" = None
+    ) -> None:
+        self.skipped: Set[Path] = after.skipped if after else skipped
+        tree = after._tree if after and after._tree.is_intact() else None
+        tree = tree or _ModuleTree(model, self.skipped)
+        self._tree: _ModuleTree = tree
+        weights = start_checksums([each for each in tree.parameters if _has_memory(each)])
+        walk = _Walk(self.skipped, dict(tree.walk.seen), list(tree.walk.entries))
+        walk.run([*tree.leaves, (("hooks",), global_hooks())])  # while the GPU sums
+        summed = set(map(id, tree.parameters))
+        others = [(path, tensor) for path, tensor in walk.tensors if id(tensor) not in summed]
         sums = start_checksums([tensor for _, tensor in others])()
+        self.structure = walk.entries
         self.structure += [(path, each, {}) for (path, _), each in zip(others, sums, strict=True)]
         self.weights = weights()
 
@@ -73,61 +84,96 @@ class Snapshot:
                 values[path, name].append(value)
         return values
 
-    def _walk(self, modules: dict[int, nn.Module], summed: set[int]) -> list[tuple[Path, Tensor]]:
-        """List each value's path, what it is, and its plain members. Returns tensors to be summed.
 
-        It runs in every call over thousands of modules, so those take the shortest way.
+class _ModuleTree:
+    """A model's modules and their dicts: thousands, with adapters, and so walked only once.
+
+    They are as they were for as long as each dict holds the very same objects.
+    """
+
+    def __init__(self, model: nn.Module, skipped: Set[Path]) -> None:
+        modules = _modules_in(model)
+        self.parameters: list[Any] = [p for each in modules for p in each._parameters.values()]
+        self.walk = _Walk(skipped, {id(each): (index,) for index, each in enumerate(modules)}, [])
+        queue: list[tuple[Path, Any]] = [*zip(self.walk.seen.values(), modules, strict=True)]
+        self.leaves = self.walk.run(queue, only=(nn.Module, dict))
+        self.leaves.append((("classes",), [*dict.fromkeys(map(type, modules))]))
+        self._modules = [value for _, value in queue if isinstance(value, nn.Module)]
+        self._dicts = [value for _, value in queue if isinstance(value, dict)]
+        self._dicts += [vars(each)[name] for each in self._modules for name in _TABLES]
+        self._contents = self._read()
+
+    def is_intact(self) -> bool:
+        (shape, objects), (old_shape, old_objects) = self._read(), self._contents
+        return not self.walk.gave_up and shape == old_shape and all(map(is_, objects, old_objects))
+
+    def _read(self) -> tuple[list[object], list[object]]:
+        dicts = [*map(vars, self._modules), *self._dicts]
+        contents = chain(*dicts, *map(methodcaller("values"), dicts))
+        return [*map(type, self._modules), *map(len, dicts)], [*contents]
+
+
+@dataclass
+class _Walk:
+    skipped: Set[Path]
+    seen: dict[int, Path]  # by a value's id, the first path to it
+    entries: list[tuple[Path, object, dict[object, object]]]  # what a value is; its plain members
+    tensors: list[tuple[Path, Tensor]] = field(default_factory=list)
+    gave_up: bool = False
+
+    def run(
+        self, queue: list[tuple[Path, Any]], only: type | tuple[type, ...] = object
+    ) -> list[tuple[Path, Any]]:
+        """Visit all that `queue` leads to. Returns the values left out for not being `only`.
+
+        The queue grows meanwhile, and holds each value so that ids are unique.
         """
-        structure, skipped = self.structure, self.skipped
-        tensors: list[tuple[Path, Tensor]] = []
+        config_class, left = require_transformers().PreTrainedConfig, []
         members: Members
-        config_class = require_transformers().PreTrainedConfig
-        seen: dict[int, Path] = {key: (index,) for index, key in enumerate(modules)}
-        classes = dict.fromkeys(map(type, modules.values()))
-        queue: list[tuple[Path, Any]] = [*zip(seen.values(), modules.values(), strict=True)]
-        queue += [(("classes",), [*classes]), (("hooks",), global_hooks())]
-        for path, value in queue:  # it grows meanwhile, and holds each value so that ids are unique
+        for path, value in queue:
             own: object = type(value)
-            if (first := seen.setdefault(id(value), path)) is not path:
+            if not isinstance(value, only):
+                left.append((path, value))
+                continue
+            if (first := self.seen.setdefault(id(value), path)) is not path:
                 own, members = first, ()
-            elif isinstance(value, nn.Module):
-                own, members = _take_apart_module(value, seen)
-            elif own is dict:
-                members = value.items()
-            elif isinstance(value, config_class):
-                members = [pair for pair in vars(value).items() if pair[0] not in _IGNORED]
             elif _has_memory(value):
                 own = (own, value.data_ptr(), value.dtype, value.shape, value.stride())
                 members = () if type(value) in (Tensor, nn.Parameter) else vars(value).items()
-                tensors += () if id(value) in summed else [(path, value)]
+                self.tensors.append((path, value))
+            elif isinstance(value, nn.Module):
+                own, members = _take_apart_module(value, self.seen)
+            elif isinstance(value, config_class):
+                members = [pair for pair in vars(value).items() if pair[0] not in _IGNORED]
             else:
                 own, members = _take_apart(value)
             plain: dict[object, object] = {}
             for name, member in members:
-                if skipped and (path, name) in skipped:
+                if self.skipped and (path, name) in self.skipped:
                     continue
                 if type(member) in _PLAIN:
                     plain[name] = member
                 else:
                     queue.append(((path, name), member))
-            structure.append((path, own, plain))
+            self.entries.append((path, own, plain))
             if len(queue) > _MAX_VALUES:
-                structure[:] = [(("too large",), object(), {})]
+                self.entries, self.tensors = [(("too large",), object(), {})], []
+                self.gave_up = True
                 return []
-        return tensors
+        return left
 
 
-def _modules_in(model: nn.Module) -> dict[int, nn.Module]:
-    """By their ids. `modules()` takes several times as long."""
+def _modules_in(model: nn.Module) -> list[nn.Module]:
+    """`modules()` takes several times as long."""
     found, queue = {}, [model]
     for module in queue:
         if id(module) not in found:
             found[id(module)] = module
             queue += [child for child in module._modules.values() if child is not None]
-    return found
+    return [*found.values()]
 
 
-def _has_memory(value: Any) -> bool:
+def _has_memory(value: Any) -> TypeGuard[Tensor]:
     """Quantized tensors, among others, are wrappers, and their attributes have the memory."""
     if not isinstance(value, Tensor) or hasattr(value, "__tensor_flatten__"):
         return False

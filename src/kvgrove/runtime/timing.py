@@ -1,9 +1,10 @@
 """Timers, and the hardware ceilings that results are held against. Times are in microseconds."""
 
+import itertools
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import metadata
@@ -30,28 +31,44 @@ def cold_copies(device: torch.device, working_set_bytes: int) -> int:
 
 
 def device_time(device: torch.device, calls: Sequence[Call]) -> float:
-    """The median time of one call, rotating over `calls`.
+    """The median time of one call, rotating over `calls`."""
+    return device_times(device, {"": calls})[""]
+
+
+def device_times(
+    device: torch.device, contenders: Mapping[str, Sequence[Call]]
+) -> dict[str, float]:
+    """`device_time` for each. They take turns, since a busy GPU soon lowers its clock.
 
     On a GPU the calls replay as a CUDA graph, which leaves the host's launch cost out.
     """
     if device.type != "cuda":
-        return wall_time(device, calls[0], calls_per_repeat=1, repeats=5)
-    rounds = -(-_CALLS_PER_GRAPH // len(calls))
+        return {name: wall_time(device, calls[0], 1, 5) for name, calls in contenders.items()}
     with torch.cuda.device(device):
-        for call in calls:
-            call()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for call in list(calls) * rounds:
-                call()
-        # The first replay keeps the GPU busy while the timed ones are queued behind it.
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
-        for mark in marks:
-            graph.replay()
+        graphs = {name: _capture(calls) for name, calls in contenders.items()}
+        # The first round keeps the GPU busy while the timed ones are queued behind it.
+        order = [*graphs] * (1 + _REPEATS)
+        marks = [torch.cuda.Event(enable_timing=True) for _ in order]
+        for name, mark in zip(order, marks, strict=True):
+            graphs[name][0].replay()
             mark.record()
         torch.cuda.synchronize()
-    replay_ms: list[float] = list(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
-    return 1e3 * statistics.median(replay_ms) / (rounds * len(calls))
+    replay_ms = [a.elapsed_time(b) for a, b in itertools.pairwise(marks[len(graphs) - 1 :])]
+    return {
+        name: 1e3 * statistics.median(replay_ms[index :: len(graphs)]) / count
+        for index, (name, (_, count)) in enumerate(graphs.items())
+    }
+
+
+def _capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, int]:
+    """A graph, and the number of calls in it."""
+    for call in calls:
+        call()
+    listed = [*calls] * -(-_CALLS_PER_GRAPH // len(calls))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for call in listed:
+            call()
+    return graph, len(listed)
 
 
 def wall_time(

@@ -27,7 +27,7 @@ def can_run(workload: Workload) -> bool:
     return (
         workload.device.type == "cuda"
         and torch.cuda.get_device_capability(workload.device)[0] == 9
-        and find_spec("vllm") is not None
+        and getattr(find_spec("vllm"), "origin", None) is not None  # a mere folder has none
         and workload.dtype in ((torch.bfloat16,) if workload.fp8 else (torch.bfloat16, torch.half))
         and workload.heads.head_dim in (64, 96, 128, 192, 256)
     )
