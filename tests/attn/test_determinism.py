@@ -1,21 +1,27 @@
 """With deterministic=True, a query's bits depend on its own row's contents and on nothing else."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from kvgrove.attn import planner
+from kvgrove.attn.plan import tables
 from kvgrove.attn.plan.plan import unwrap
 from kvgrove.attn.planning.host import build, segments
 from tests.attn.scenes import Model, make_scene, samples
+from tests.attn.strategies import ragged_batches
 
 BASE = Model(dtype=torch.bfloat16, deterministic=True)
 MODELS = {
     "plain": BASE,
     "everything": replace(BASE, window=400, softcap=20.0, sinks=True, fp8=torch.float8_e4m3fn),
     "float32": replace(BASE, heads=(3, 1), dim=40, dtype=torch.float32),
+    "wide": replace(BASE, heads=(2, 1), dim=256),
     "mla": replace(BASE, heads=(16, 1), dim=576, rope=64),
 }
 pytestmark = pytest.mark.usefixtures("small_gpu")
@@ -67,6 +73,42 @@ def test_however_the_work_is_divided_and_wherever_it_is_planned(kernels, model, 
         assert_same(scene.run(), expected)
 
 
+@pytest.fixture
+def device_segments(kernels, monkeypatch):
+    """Planning on the device splits into segments whenever it has room for the partials."""
+    from kvgrove.attn.planning.device import build
+
+    usual = build._configure
+    monkeypatch.setattr(build, "_configure", lambda *all: usual(*all)._replace(depth_us=-1e6))
+    return kernels
+
+
+def is_split(plan):
+    plan = unwrap(plan)
+    found = tables.view_tables(plan.buffer.cpu().numpy(), plan.layout, plan.spec.kv_tile_width)
+    return found.items[0, tables.ITEM_PARTIAL] >= 0
+
+
+@pytest.mark.parametrize("window", [None, 300])
+@settings(max_examples=6)
+@given(data=st.data())
+def test_segments_planned_on_the_device_give_the_same_bits(device_segments, window, data):
+    model = replace(BASE, heads=(8, 1), dim=32, window=window)
+    rows, lengths, query_lens = data.draw(ragged_batches(model, 12, max_rows=5, max_growth=600))
+    scene = make_scene(rows, lengths, query_lens, device_segments, model)
+    plan = scene.plan(on_device=True)
+    assert is_split(plan) or not plan.stats.attended or len(scene.q) > 20
+    assert_same(scene.check(plan), scene.run())
+
+
+def test_a_long_shared_prefix_is_split_on_the_device_and_still_read_once(kernels):
+    scene = make_scene(*samples(2048, [30, 1, 70]), 1, kernels, BASE)
+    plan = scene.plan(on_device=True)
+    assert is_split(plan)
+    assert plan.stats.loaded == 2048 + 101
+    assert_same(scene.check(plan), scene.run())
+
+
 def test_prefilled_in_chunks_or_decoded(device):
     whole = make_scene([range(20)], [270], [30], device, BASE)
     out, lse = whole.run()
@@ -76,7 +118,7 @@ def test_prefilled_in_chunks_or_decoded(device):
         assert_same(chunk.run(), (out[start:stop], lse[start:stop]))
 
 
-def test_the_planner_and_the_kernel_agree_on_longer_segments(kernels):
+def test_the_planner_and_the_kernel_agree_on_longer_segments(kernels, monkeypatch):
     assert [segments.segment_start(at) for at in (255, 8191, 8703, 16383, 17407)] == [
         0,
         7936,
@@ -87,7 +129,13 @@ def test_the_planner_and_the_kernel_agree_on_longer_segments(kernels):
     scene = make_scene([range(600)], [9500], 1, kernels, BASE, window=1700)
     split = scene.plan()
     assert unwrap(split).layout.partials == 5
-    assert_same(scene.run(split), scene.run(scene.plan(on_device=True)))
+    on_device = scene.plan(on_device=True)
+    assert is_split(on_device)
+    monkeypatch.setattr(planner, "build_plan", partial(planner.build_plan, candidate=0))
+    whole = scene.plan()
+    assert not unwrap(whole).layout.partials
+    assert_same(scene.run(split), scene.run(whole))
+    assert_same(scene.run(split), scene.run(on_device))
 
 
 @pytest.mark.parametrize("on_device", [False, True])

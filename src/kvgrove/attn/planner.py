@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from operator import le
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -34,6 +35,9 @@ from kvgrove.runtime.checks import check_int
 from kvgrove.runtime.compiled import outside_compiler
 from kvgrove.runtime.gpu import Gpu, describe_gpu
 from kvgrove.runtime.uploads import stage, upload_array
+
+if TYPE_CHECKING:
+    from kvgrove.attn.planning.device.build import DevicePlanner
 
 
 @outside_compiler
@@ -135,6 +139,7 @@ class Planner:
         spec = _fixed_spec(heads, options, self._capacity, self._gpu)
         with torch.inference_mode(False):  # so that it can be rewritten in either mode
             self._plan = Plan(blank_plan(spec, self._capacity, self._gpu, (target,)))
+        self._on_device: DevicePlanner | None = None
 
     @outside_compiler
     def plan(
@@ -152,7 +157,13 @@ class Planner:
                 block_table, seq_lens, query_lens, heads.block_size, options.causal
             )
             self._check_room(given.size.rows, given.least_row_tokens, given.least_tokens)
-            plan_on_device(plan, given, self._capacity, gpu)
+            # A caller's graph gets scratch space of its own, as it may outlive this object.
+            if gpu.hopper and given.table.is_cuda and not torch.cuda.is_current_stream_capturing():
+                self._on_device = self._on_device or _device_planner(plan, self._capacity, gpu)
+                self._on_device.replay(given)
+                _describe_unseen(plan, given)
+            else:
+                plan_on_device(plan, given, self._capacity, gpu)
             return self._plan
 
         batch = check_host_batch(block_table, seq_lens, query_lens, heads, options)
@@ -197,11 +208,22 @@ def plan_on_host(plan: PlanData, batch: HostBatch, gpu: Gpu | None) -> PlanData:
 
 
 def plan_on_device(plan: PlanData, batch: DeviceBatch, capacity: Capacity, gpu: Gpu) -> PlanData:
-    from kvgrove.attn.planning.device import build  # which imports Triton
-
-    build.build_plan(plan.buffer, batch, plan.spec, plan.layout, capacity, gpu)
-    plan.describe(plan.layout._replace(least_tokens=batch.least_tokens, max_block=-1), None)
+    _device_planner(plan, capacity, gpu).launch(batch)
+    _describe_unseen(plan, batch)
     return plan
+
+
+def _device_planner(plan: PlanData, capacity: Capacity, gpu: Gpu) -> "DevicePlanner":
+    from kvgrove.attn.planning.device.build import DevicePlanner  # which imports Triton
+
+    return DevicePlanner(plan.buffer, plan.spec, plan.layout, capacity, gpu)
+
+
+def _describe_unseen(plan: PlanData, batch: DeviceBatch) -> None:
+    """Mostly nothing changes on the host, and then the plan keeps its launches."""
+    layout = plan.layout
+    if plan.stats or (layout.least_tokens, layout.max_block) != (batch.least_tokens, -1):
+        plan.describe(layout._replace(least_tokens=batch.least_tokens, max_block=-1), None)
 
 
 @lru_cache(maxsize=256)

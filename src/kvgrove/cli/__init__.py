@@ -8,6 +8,7 @@ import typer
 from kvgrove.cli import bench_cache, bench_rope
 from kvgrove.cli.attention import bench_attention
 from kvgrove.cli.bench_generate import bench_generate
+from kvgrove.cli.cost_model import bench_cost_model
 from kvgrove.cli.explain import explain
 from kvgrove.cli.generate import generate
 from kvgrove.cli.info import info
@@ -28,6 +29,7 @@ app.command()(generate)
 app.command("explain")(explain)
 app.command()(info)
 bench.command("attention")(bench_attention)
+bench.command("cost-model")(bench_cost_model)
 bench.command("generate")(bench_generate)
 bench.command(cls=NumberListCommand)(pool)
 app.command(cls=NumberListCommand)(replay)

@@ -9,7 +9,9 @@ import ctypes
 import re
 import struct
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from ctypes import addressof, byref, c_char_p, c_float, c_int, c_int64, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache
 from pathlib import Path
@@ -23,6 +25,7 @@ _REGISTERS, _MOST_SHARED_BYTES = 4, 8  # CUfunction_attribute
 _MAP_TYPES = {1: 0, 2: 1}  # CUtensorMapDataType, by the bytes in an element
 _MAP_OPTIONS = (0, 3, 2, 0)  # no interleaving; permute over, and fetch, 128 bytes; fill with zeros
 _MAP_BYTES = 128
+_NON_BLOCKING, _RELAXED = 1, 2  # CUstream_flags; CUstreamCaptureMode
 _POINTER = struct.Struct("P").pack  # as bytes, which ctypes passes by address
 _LAUNCH = struct.Struct("3I3IIPPI4x")  # CUlaunchConfig
 # A CUlaunchAttribute that allows programmatic stream serialization.
@@ -92,6 +95,33 @@ def launch(grids: Sequence[tuple[Kernel, int]], stream: int, arguments: ctypes.S
 @lru_cache(maxsize=1024)
 def _configure(ctas: int, threads: int, shared_bytes: int, stream: int) -> bytes:
     return _LAUNCH.pack(ctas, 1, 1, threads, 1, 1, shared_bytes, stream, _ATTRIBUTES, 1)
+
+
+class Graph:
+    """The kernels that `queue` launches on the current stream, which may allocate nothing.
+
+    Unlike PyTorch's graphs, this leaves other threads free to draw random numbers meanwhile.
+    """
+
+    def __init__(self, queue: Callable[[], object]) -> None:
+        stream, graph, self._ready = c_void_p(), c_void_p(), c_void_p()
+        _enter_context()
+        with ExitStack() as after:
+            _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+            after.callback(_library().cuStreamDestroy_v2, stream)
+            after.callback(_library().cuGraphDestroy, graph)
+            _call("cuStreamBeginCapture_v2", stream, _RELAXED)
+            try:
+                with torch.cuda.stream(torch.cuda.ExternalStream(stream.value or 0)):
+                    queue()
+            finally:
+                _call("cuStreamEndCapture", stream, byref(graph))
+            _call("cuGraphInstantiateWithFlags", byref(self._ready), graph, c_uint64(0))
+        weakref.finalize(self, _library().cuGraphExecDestroy, self._ready).atexit = False
+
+    def __call__(self, stream: int) -> None:
+        _enter_context()
+        _call("cuGraphLaunch", self._ready, c_void_p(stream))
 
 
 def tensor_map(

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvgrove.runtime.environment import interpreting
 
@@ -18,3 +19,15 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     else:
         narrowed = x.to(DTYPE)
     return narrowed
+
+
+@triton.jit
+def griddep_wait(PDL: tl.constexpr) -> None:
+    """Programmatic dependent launch: wait for the previous kernel, and let the next one start.
+
+    From Hopper on, a kernel can start while the one before it finishes. Until this call it may
+    write nothing, and read only what is older than that one, as attention does its plan.
+    """
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,7 +1,7 @@
 """Timers, and the hardware ceilings that results are held against. Times are in microseconds."""
 
-import itertools
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -38,7 +38,8 @@ def device_time(device: torch.device, calls: Sequence[Call]) -> float:
 def device_times(
     device: torch.device, contenders: Mapping[str, Sequence[Call]]
 ) -> dict[str, float]:
-    """`device_time` for each. They take turns, since a busy GPU soon lowers its clock.
+    """`device_time` for each. They take turns in changing order, as one that draws much power
+    lowers the clock for the next.
 
     On a GPU the calls replay as a CUDA graph, which leaves the host's launch cost out.
     """
@@ -47,17 +48,17 @@ def device_times(
     with torch.cuda.device(device):
         graphs = {name: _capture(calls) for name, calls in contenders.items()}
         # The first round keeps the GPU busy while the timed ones are queued behind it.
-        order = [*graphs] * (1 + _REPEATS)
+        shuffled = partial(random.Random(0).sample, [*graphs], len(graphs))
+        order = [name for _ in range(1 + _REPEATS) for name in shuffled()]
         marks = [torch.cuda.Event(enable_timing=True) for _ in order]
         for name, mark in zip(order, marks, strict=True):
             graphs[name][0].replay()
             mark.record()
         torch.cuda.synchronize()
-    replay_ms = [a.elapsed_time(b) for a, b in itertools.pairwise(marks[len(graphs) - 1 :])]
-    return {
-        name: 1e3 * statistics.median(replay_ms[index :: len(graphs)]) / count
-        for index, (name, (_, count)) in enumerate(graphs.items())
-    }
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for index, name in list(enumerate(order))[len(graphs) :]:
+        samples[name].append(1e3 * marks[index - 1].elapsed_time(marks[index]) / graphs[name][1])
+    return {name: statistics.median(each) for name, each in samples.items()}
 
 
 def _capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, int]:

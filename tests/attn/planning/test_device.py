@@ -48,6 +48,19 @@ def test_many_rows_each_see_their_tokens_once_and_share_all_they_can(kernels):
     assert loaded == plan.stats.loaded == plan.stats.distinct + (tiles - 1) * 448  # the system's
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_one_planner_follows_batches_of_changing_size_and_place(kernels, deterministic):
+    """On Hopper, all but the first of each size replay a graph."""
+    model = Model(heads=(2, 1), dim=32, deterministic=deterministic)
+    room = {"max_rows": 40, "max_seq_len": 400, "max_query_tokens": 80}
+    planner = kg.Planner(**room, **model.planning(), device=kernels)
+    sizes = [3, 5, 18, 1, 17] + [40, 0, 33, 16, 2] * (kernels.type == "cuda")
+    for count in sizes:
+        rows, lengths = samples(16 * (20 // (count + 1)), [2 + row for row in range(count + 1)])
+        scene = make_scene(rows[:count], lengths[:count], 1 + count % 2, kernels, model)
+        scene.check(planner.plan(*scene.indices(on_device=True)))
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_a_corrupt_table_reads_nothing_outside_the_cache(kernels, dtype):
     scene = make_scene(*samples(128, [20, 20, 20, 20, 20]), 1, kernels)

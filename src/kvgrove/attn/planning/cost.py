@@ -1,7 +1,7 @@
 """The cost model: how long a launch takes, from the KV tiles of its busiest worker.
 
-The constants are least-squares fits to timings on an H100, over many head shapes and batches; those
-of MLA were read from a few timings. They affect speed only. Times are in microseconds.
+Its rates are fitted to timings on an H100 by `kvgrove bench cost-model`, which prints rows for the
+table here. They affect speed only. Times are in microseconds.
 """
 
 from functools import lru_cache
@@ -18,16 +18,37 @@ from kvgrove.attn.plan.spec import (
 )
 from kvgrove.runtime.gpu import Gpu
 
-BLEND = 3.6  # the norm that adds reading to computing: 1 is their sum, infinity the larger
-MERGE_US = 0.9
 SHORT_READ_US = 25  # over a longer read, how soon a kernel starts does not matter
 
-_BYTES_PER_US = 22_400  # from memory to one multiprocessor, while all of them are reading
-_SMALL_KV_TILE = 0.72  # the relative time of a KV tile with half the usual 8,192 elements of K
 _ITEM_ELEMENTS = 12_288  # starting and finishing an item takes as long as this much of K
-_MERGE_BYTES_PER_US = 1_250_000  # of partial results, written and read again
-_HOPPER_ITERATION_US = {64: 0.52, 128: 0.75, 256: 1.41, 576: 1.69}  # by the width of a key
-_NARROW_FAVOUR = 0.98  # the narrow config wins ties: the cache may be FP8, which it reads faster
+
+
+class Rates(NamedTuple):
+    start_us: float
+    iteration_us: float
+    full_tile_penalty: float
+    contention: float
+    read_gb_s: float  # from memory to one multiprocessor, while all of them are reading
+    blend: float
+    merge_us: float
+    merge_gb_s: float  # of partials, written and read again
+    depth_us: float
+
+
+# For Hopper's kernel by the width of a key. For Triton's by the tile config, where a small KV tile
+# has half the usual 8,192 elements of K. The narrow ones win ties, since they read FP8 faster.
+RATES = {
+    "hopper 64": Rates(0.2, 0.52, 0.35, 0, 22.4, 3.6, 0.9, 1250, 0.085),
+    "hopper 128": Rates(0.2, 0.75, 0.35, 0, 22.4, 3.6, 0.9, 1250, 0.085),
+    "hopper 256": Rates(0.2, 1.41, 0.35, 0, 22.4, 3.6, 0.9, 1250, 0.085),
+    "hopper 576": Rates(0.2, 1.69, 0, 0, 22.4, 3.6, 0.9, 1250, 0.085),
+    "wide small": Rates(0.2, 0.677, 0, 0.34, 22.4, 3.6, 0.9, 1250, 0.035),
+    "wide usual": Rates(0.2, 0.94, 0, 0.34, 22.4, 3.6, 0.9, 1250, 0.035),
+    "wide latent": Rates(0.2, 1.974, 0, 0.34, 22.4, 3.6, 0.9, 1250, 0.035),
+    "narrow small": Rates(0, 0.648, 0, 0.47, 22.86, 3.6, 0.9, 1250, 0.035),
+    "narrow usual": Rates(0, 0.9, 0, 0.47, 22.86, 3.6, 0.9, 1250, 0.035),
+    "narrow latent": Rates(0, 1.35, 0, 0.47, 22.86, 3.6, 0.9, 1250, 0.035),
+}
 
 
 class CostModel(NamedTuple):
@@ -42,6 +63,8 @@ class CostModel(NamedTuple):
     overhead: int  # of a work item, in KV tiles
     iteration_tiles: int  # the KV tiles in one iteration of the kernel's loop
     token_us: float  # to read one token from memory
+    blend: float  # the norm that adds reading to computing: 1 is their sum, infinity the larger
+    merge_us: float
     partial_us: float
     depth_us: float  # for each partial in the deepest merge
     queries_per_tile: int  # the most queries in a query tile
@@ -56,37 +79,38 @@ def item_overhead(config: TileConfig, heads: HeadShape) -> int:
     return max(_ITEM_ELEMENTS // (config.block_n * heads.padded_dim), 1)
 
 
+def rates_name(config: TileConfig, heads: HeadShape) -> str:
+    if config.hopper:
+        return f"hopper {max(heads.padded_dim, 64)}"
+    size = "small" if config.block_n * heads.padded_dim < 8192 else "usual"
+    width = "narrow" if config.block_m == NARROW_BLOCK_M else "wide"
+    return f"{width} {'latent' if heads.latent else size}"
+
+
 @lru_cache(maxsize=256)
-def cost_model(config: TileConfig, heads: HeadShape, gpu: Gpu) -> CostModel:
-    elements, narrow = config.block_n * heads.padded_dim, config.block_m == NARROW_BLOCK_M
-    start_us, kv_tile_us, contention = (0.0, 0.9, 0.47) if narrow else (0.2, 0.94, 0.34)
-    if heads.latent:
-        kv_tile_us *= 1.5 if narrow else 2.1
-    elif elements < 8192:
-        kv_tile_us *= _SMALL_KV_TILE
-    token_us = heads.token_bytes / (_BYTES_PER_US * gpu.multiprocessors)
-    model = CostModel(
-        start_us,
-        kv_tile_us,
-        full_tile_penalty=0.0,
-        contention=contention,
+def cost_model(
+    config: TileConfig, heads: HeadShape, gpu: Gpu, rates: Rates | None = None
+) -> CostModel:
+    rates = rates or RATES[rates_name(config, heads)]
+    iteration_tiles = HOPPER_ITERATION_TOKENS // config.block_n if config.hopper else 1
+    return CostModel(
+        start_us=rates.start_us,
+        kv_tile_us=rates.iteration_us / iteration_tiles,
+        full_tile_penalty=float(rates.full_tile_penalty),
+        contention=float(rates.contention),
         occupancy_per_item=config.ctas_per_item(heads) / gpu.multiprocessors,
         resident=config.resident,
         overhead=item_overhead(config, heads),
-        iteration_tiles=1,
-        token_us=token_us * (_NARROW_FAVOUR if narrow else 1),
-        partial_us=4 * heads.q_heads * heads.head_dim / _MERGE_BYTES_PER_US,
-        depth_us=0.035,
+        iteration_tiles=iteration_tiles,
+        token_us=heads.token_bytes / (1e3 * rates.read_gb_s * gpu.multiprocessors),
+        blend=rates.blend,
+        merge_us=rates.merge_us,
+        partial_us=4 * heads.q_heads * heads.head_dim / (1e3 * rates.merge_gb_s),
+        depth_us=rates.depth_us,
         queries_per_tile=config.queries_per_tile(heads),
         workers=config.workers(heads, gpu),
         persistent=config.hopper,
     )
-    if not config.hopper:
-        return model
-    iteration_tiles = HOPPER_ITERATION_TOKENS // config.block_n
-    kv_tile_us = _HOPPER_ITERATION_US[max(heads.padded_dim, 64)] / iteration_tiles
-    model = model._replace(kv_tile_us=kv_tile_us, iteration_tiles=iteration_tiles, depth_us=0.085)
-    return model._replace(full_tile_penalty=0.0 if heads.latent else 0.35)
 
 
 ConfigRecord = Any  # a tile config's sizes, and the fields of its `CostModel`

@@ -211,7 +211,7 @@ def plans_on_device(block_table: Indices, device: torch.device) -> TypeGuard[Ten
     return (
         _is_on(block_table, device)
         and block_table.ndim == 2
-        and len(block_table) <= MAX_DEVICE_ROWS
+        and block_table.shape[0] <= MAX_DEVICE_ROWS
         and uses_triton(device)
         and not checking_indices()
     )
@@ -223,7 +223,7 @@ def check_device_batch(
     (rows, columns), device = table.shape, table.device
     table = _as_int32("block_table", table)
     longest, least_longest = min(columns * block_size, MAX_ROW_TOKENS), 0
-    lengths: Ints = np.zeros(rows, np.int64)  # as padding, which may have any number of queries
+    lengths: Ints | None = None
     if not _is_on(seq_lens, device):
         lengths = check_lengths("seq_lens", seq_lens, rows, MAX_ROW_TOKENS)
         check_table_holds(lengths, columns, block_size)
@@ -234,6 +234,8 @@ def check_device_batch(
     if _is_on(query_lens, device):
         tokens, least_tokens = MAX_DEVICE_QUERY_TOKENS, 0
     elif query_lens is not None:
+        if lengths is None:  # rows of padding may have any number of queries
+            lengths = np.zeros(rows, np.int64)
         counts, _ = check_queries(query_lens, lengths, causal)
         tokens = least_tokens = int(counts.sum())
         query_lens = upload_array(counts.astype(np.int32), device)
@@ -255,16 +257,14 @@ def _is_on(values: Indices | None, device: torch.device) -> TypeGuard[Tensor]:
 def _check_vector(name: str, values: Tensor, rows: int) -> Tensor:
     if values.ndim != 1:
         raise ValueError(f"{name} must have shape [rows], got {list(values.shape)}")
-    if len(values) != rows:
+    if values.shape[0] != rows:
         raise ValueError(f"block_table has {rows} rows, but {name} has {len(values)}")
     return _as_int32(name, values)
 
 
 def _as_int32(name: str, values: Tensor) -> Tensor:
-    if values.numel() and (
-        values.is_floating_point() or values.is_complex() or values.dtype == torch.bool
-    ):
-        raise TypeError(f"{name} must hold integers, got {values.dtype}")
-    if values.dtype != torch.int32:  # what is out of range must not wrap back into it
-        values = values.long().clamp(-1, MAX_BLOCK_ID).int()
+    if (dtype := values.dtype) is not torch.int32:
+        if values.numel() and (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool):
+            raise TypeError(f"{name} must hold integers, got {dtype}")
+        values = values.long().clamp(-1, MAX_BLOCK_ID).int()  # so that nothing wraps into range
     return values if values.stride(-1) == 1 else values.contiguous()

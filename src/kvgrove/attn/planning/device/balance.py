@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from kvgrove.attn.plan import fields
-from kvgrove.attn.planning import cost
 from kvgrove.attn.planning.device import scratch
 from kvgrove.attn.planning.device.scratch import at, planning_kernel, read, search
 
@@ -15,24 +14,23 @@ ALIGNED = tl.constexpr(2)  # on as many workers for each query tile, so equal on
 WAYS = tl.constexpr(3)
 CANDIDATES = 9
 
-_BLEND = tl.constexpr(cost.BLEND)
-_MERGE_US = tl.constexpr(cost.MERGE_US)
-
 
 @planning_kernel
 def balance_q_tiles(
-    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
+    batch_ptr: tl.tensor,  # [BATCH_FIELDS]
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, room]
     q_tiles_ptr: tl.tensor,  # [Q_TILE_FIELDS, q_tile_stride]
     workers_ptr: tl.tensor,  # [candidates, WORKER_FIELDS, padded_workers]
     times_ptr: tl.tensor,  # [candidates] float32
     plan_ptr: tl.tensor,
-    count: tl.int32,
+    room: tl.int32,
     q_tile_stride: tl.int32,
     C: tl.constexpr,
 ) -> None:
     """One CTA works out one candidate, and predicts its time as the host's `predict` does."""
     candidate, q_tiles = tl.program_id(0), (q_tiles_ptr, q_tile_stride)
-    total = tl.load(at((rows_ptr, count + 1), scratch.ROW_FIRST_Q_TILE, count))
+    count = scratch.begin(batch_ptr, C)
+    total = tl.load(at((rows_ptr, room), scratch.ROW_FIRST_Q_TILE, count))
     work = tl.load(at(q_tiles, scratch.Q_TILE_WORK, total))
     whole = candidate % WAYS == WHOLE
     used = tl.full([], C.workers, tl.int32) >> candidate // WAYS
@@ -51,11 +49,7 @@ def balance_q_tiles(
     tl.store(at(starts, scratch.WORKER_OFFSET, worker), offset)
 
     busiest = tl.max(end - begin + tl.where(offset > 0, C.overhead, 0)).to(tl.float32)
-    occupancy = tl.minimum(tl.maximum(used * C.occupancy_per_item, 1.0), C.resident)
-    computing = busiest * C.kv_tile_us * (1 + C.contention * (occupancy - 1))
-    distinct = tl.load(plan_ptr.to(tl.pointer_type(tl.int64)) + fields.HEADER_STATS + 1)
-    reading = distinct.to(tl.float32) * C.token_us
-    time = _power(_power(computing, _BLEND) + _power(reading, _BLEND), 1 / _BLEND)
+    time = predict(plan_ptr, busiest, used, C)
     split = next_offset > 0
     splits = tl.sum(split.to(tl.int32))
     if splits > 0:
@@ -63,8 +57,22 @@ def balance_q_tiles(
         queries = read(q_tiles, scratch.Q_TILE_QUERIES, next_q_tile, split).to(tl.float32)
         partials = tl.sum(tl.where(first_split, 1.5, 0.5) * queries)  # about half see both sides
         depth = splits / tl.sum(first_split.to(tl.int32))
-        time += _MERGE_US + partials * C.partial_us + depth * C.depth_us
+        time += predict_merge(partials, depth, C)
     tl.store(times_ptr + candidate, time)
+
+
+@triton.jit
+def predict(plan_ptr: tl.tensor, busiest: tl.tensor, used: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    occupancy = tl.minimum(tl.maximum(used * C.occupancy_per_item, 1.0), C.resident)
+    computing = busiest * C.kv_tile_us * (1 + C.contention * (occupancy - 1))
+    distinct = tl.load(plan_ptr.to(tl.pointer_type(tl.int64)) + fields.HEADER_STATS + 1)
+    reading = distinct.to(tl.float32) * C.token_us
+    return _power(_power(computing, C.blend) + _power(reading, C.blend), 1 / C.blend)
+
+
+@triton.jit
+def predict_merge(partials: tl.tensor, depth: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return C.merge_us + partials * C.partial_us + depth * C.depth_us
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Planning on the GPU, from a block table that the host never sees."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -8,27 +9,37 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgrove.attn.plan import fields
+from kvgrove.attn.plan.limits import MAX_DEVICE_ROWS
 from kvgrove.attn.plan.spec import PlanSpec
 from kvgrove.attn.plan.tables import PlanLayout, fragment_tokens
 from kvgrove.attn.planning.capacity import Capacity
 from kvgrove.attn.planning.cost import cost_model
-from kvgrove.attn.planning.device import balance, scratch, sorting, tiles, write
+from kvgrove.attn.planning.device import balance, scratch, segments, sorting, tiles, write
 from kvgrove.attn.planning.inputs import DeviceBatch
+from kvgrove.runtime import driver, internals
+from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.gpu import Gpu
+from kvgrove.runtime.internals import Grid, Start
 from kvgrove.runtime.launch import Launcher
+from kvgrove.runtime.replay import LaunchCache
 from kvgrove.runtime.scalars import padded
 
 _clamp_lengths = Launcher(sorting.clamp_lengths)
 _rank_rows = Launcher(sorting.rank_rows)
 _scatter_rows = Launcher(sorting.scatter_rows)
-_cut_q_tiles = Launcher(tiles.cut_q_tiles)
+_cut_row_tiles = Launcher(tiles.cut_row_tiles)
+_list_q_tiles = Launcher(tiles.list_q_tiles)
 _balance_q_tiles = Launcher(balance.balance_q_tiles)
 _write_kv_tiles = Launcher(write.write_kv_tiles)
 _write_items = Launcher(write.write_items)
+_choose_segments = Launcher(segments.choose_segments)
+_write_segments = Launcher(segments.write_segments)
 _publish = Launcher(write.publish)
 
 _ONE = (1, 1, 1)
-_KV_TILE_CTAS = 8  # for one row, at most
+_ROW_CTAS = 16  # that write one row's entries, if there are few rows
+_LEAST_GRID_ROWS = 16
+_WIDE_WARPS = 8  # of a CTA that has the whole batch to itself
 
 
 class Constants(NamedTuple):
@@ -47,6 +58,8 @@ class Constants(NamedTuple):
     overhead: int
     iteration_tiles: int
     token_us: float
+    blend: float
+    merge_us: float
     partial_us: float
     depth_us: float
     queries_per_tile: int
@@ -59,47 +72,87 @@ class Constants(NamedTuple):
     kv_tile_width: int
     padded_workers: int
     padded_queries: int  # no query tile has more queries, and no row tile more rows
+    overlap: bool  # whether a kernel may start before the last has finished
     numbering: tuple[int, ...]  # of the tables' fields, which Triton's cache would not see change
 
 
-def build_plan(
-    buffer: Tensor,
-    batch: DeviceBatch,
-    spec: PlanSpec,
-    layout: PlanLayout,
-    capacity: Capacity,
-    gpu: Gpu,
-) -> None:
-    """Queue the kernels that fill `buffer`, which has the fixed `layout` for `capacity`."""
-    table, seq_lens, query_lens, size, _, _ = batch
-    device, count, stride = buffer.device, size.rows, table.stride(0)
-    constants = _configure(spec, gpu)
-    fixed, each_row = (constants,), (count, 1, 1)
-    candidates = 1 if spec.options.deterministic else balance.CANDIDATES  # the first: no splits
-    q_tile_stride = capacity.q_tiles(spec) + 1
-    rows = buffer.new_empty(scratch.ROW_FIELDS, count + 1)
-    q_tiles = buffer.new_empty(scratch.Q_TILE_FIELDS, q_tile_stride, dtype=torch.int64)
-    starts = buffer.new_empty(candidates, scratch.WORKER_FIELDS.value, constants.padded_workers)
-    times = buffer.new_empty(candidates, dtype=torch.float32)
+class DevicePlanner:
+    """Fills `buffer`, which has the fixed `layout` for `capacity`, with batch after batch."""
 
-    longest = min(size.row_tokens, capacity.row_tokens)
-    lengths = (seq_lens, seq_lens if query_lens is None else query_lens)
-    limits = (int(query_lens is not None), longest, capacity.query_tokens)
-    _clamp_lengths(device, _ONE, (*lengths, rows, buffer), (count, *limits), fixed, num_warps=1)
-    _rank_rows(device, each_row, (table, rows), (count, stride), fixed)
-    counts, queries_at = (count, q_tile_stride), layout.queries_at
-    _scatter_rows(device, each_row, (table, rows, buffer), (count, stride, queries_at), fixed)
-    _cut_q_tiles(device, _ONE, (rows, q_tiles, buffer), (*counts, queries_at), fixed, num_warps=1)
-    _balance_q_tiles(
-        device, (candidates, 1, 1), (rows, q_tiles, starts, times, buffer), counts, fixed
-    )
+    def __init__(
+        self, buffer: Tensor, spec: PlanSpec, layout: PlanLayout, capacity: Capacity, gpu: Gpu
+    ) -> None:
+        self._buffer, self._layout, self._capacity = buffer, layout, capacity
+        self._constants = constants = _configure(spec, gpu)
+        self._room = max(padded(min(capacity.rows, MAX_DEVICE_ROWS)), _LEAST_GRID_ROWS) + 1
+        candidates = 1 if spec.options.deterministic else balance.CANDIDATES  # the first: no splits
+        new, q_tiles = buffer.new_empty, capacity.q_tiles(spec) + 1
+        self._batch = new(scratch.BATCH_FIELDS, dtype=torch.int64)
+        self._rows = new(scratch.ROW_FIELDS, self._room)
+        self._q_tiles = new(scratch.Q_TILE_FIELDS, q_tiles, dtype=torch.int64)
+        self._starts = new(candidates, scratch.WORKER_FIELDS.value, constants.padded_workers)
+        self._times = new(candidates, dtype=torch.float32)
+        self._graphs: LaunchCache[tuple[Start, Callable[[int], None]]] = LaunchCache()
 
-    at_once = write.KV_TILES_AT_ONCE.value * constants.block_n
-    grid = (count, min(-(-longest // at_once), _KV_TILE_CTAS), 1)
-    _write_kv_tiles(device, grid, (table, rows, buffer), (count, stride, layout.kv_tiles_at), fixed)
-    numbers = (q_tile_stride, candidates, layout.merges, *layout[:4])
-    _write_items(device, (layout.workers, 1, 1), (q_tiles, starts, times, buffer), numbers, fixed)
-    _publish(device, _ONE, (), (), fixed, num_warps=1)
+    def launch(self, batch: DeviceBatch) -> Start | None:
+        """Queue each kernel in turn. Returns what starts the first."""
+        tensors, numbers = self._first_arguments(batch)
+        device, fixed = self._buffer.device, (self._constants,)
+        start = _clamp_lengths(device, _ONE, tensors, numbers, fixed, num_warps=_WIDE_WARPS)
+        self._launch_rest(batch.size.rows)
+        return start
+
+    def replay(self, batch: DeviceBatch) -> None:
+        """The same in two launches, from the second batch on that has about so many rows."""
+        grid_rows = max(padded(batch.size.rows), _LEAST_GRID_ROWS)
+        index = self._buffer.get_device()
+        if index != internals.current_device():
+            self.launch(batch)
+        elif known := self._graphs.get(grid_rows):
+            (start, graph), (tensors, numbers) = known, self._first_arguments(batch)
+            stream = internals.current_stream(index)
+            start(_ONE, stream, (*map(Tensor.data_ptr, tensors), *numbers, self._constants))
+            graph(stream)
+        elif first := self.launch(batch):
+            self._graphs[grid_rows] = first, driver.Graph(partial(self._launch_rest, grid_rows))
+
+    def _first_arguments(self, batch: DeviceBatch) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+        (table, seq_lens, query_lens, size, _, _), capacity = batch, self._capacity
+        lengths = (seq_lens, seq_lens if query_lens is None else query_lens)
+        limits = (min(size.row_tokens, capacity.row_tokens), capacity.query_tokens, self._room)
+        numbers = (size.rows, table.stride(0), int(query_lens is not None), *limits)
+        return (table, *lengths, self._batch, self._rows, self._buffer), numbers
+
+    def _launch_rest(self, grid_rows: int) -> None:
+        plan, layout, constants = self._buffer, self._layout, self._constants
+        q_tiles, starts, times = self._q_tiles, self._starts, self._times
+        rows, room, stride = (self._batch, self._rows), self._room, q_tiles.shape[1]
+        fixed, wide = (constants,), _WIDE_WARPS
+
+        def run(
+            kernel: Launcher, grid: Grid, tensors: tuple[Tensor, ...], *numbers: int, warps: int = 4
+        ) -> None:
+            options = {"num_warps": warps, "launch_pdl": constants.overlap}
+            kernel(plan.device, grid, tensors, numbers, fixed, **options)
+
+        each_row = (grid_rows, 1, 1)
+        row_parts = (grid_rows, min(max(1024 // max(grid_rows, 1), 2), _ROW_CTAS), 1)
+        run(_rank_rows, each_row, rows, room)
+        run(_scatter_rows, each_row, (*rows, plan), room, layout.queries_at)
+        run(_cut_row_tiles, _ONE, rows, room, warps=1)
+        run(
+            _list_q_tiles, _ONE, (*rows, q_tiles, plan), room, stride, layout.queries_at, warps=wide
+        )
+        choices = (q_tiles, starts, times, plan)
+        run(_balance_q_tiles, (len(times), 1, 1), (*rows, *choices), room, stride)
+        if constants.deterministic:
+            run(_choose_segments, _ONE, (*rows, times, plan), room, layout.partials, warps=wide)
+        run(_write_kv_tiles, row_parts, (*rows, plan), room, layout.kv_tiles_at)
+        workers = (layout.workers, 1, 1)
+        run(_write_items, workers, choices, stride, len(times), layout.merges, *layout[:4])
+        if constants.deterministic:
+            run(_write_segments, row_parts, (*rows, plan), room, *layout[:4])
+        _publish(plan.device, _ONE, (), (), fixed, num_warps=1)
 
 
 @lru_cache(maxsize=256)
@@ -115,7 +168,8 @@ def _configure(spec: PlanSpec, gpu: Gpu) -> Constants:
         fragment_tokens=fragment_tokens(config.block_n, heads.block_size),
         kv_tile_width=spec.kv_tile_width,
         padded_workers=padded(max(workers + 1, balance.CANDIDATES)),
-        padded_queries=max(padded(config.queries_per_tile(heads)), 64),
+        padded_queries=max(padded(config.queries_per_tile(heads)), 32),
+        overlap=gpu.capability >= 90 and not interpreting(),
         numbering=tuple(
             each.value
             for each in (vars(fields) | vars(scratch)).values()

@@ -10,13 +10,24 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from kvgrove.runtime.kernels import griddep_wait
+
+# What changes from batch to batch, int64. Only the first kernel has it as arguments, so that one
+# CUDA graph of the others serves many batches.
+BATCH_TABLE = tl.constexpr(0)  # the block table's address
+BATCH_STRIDE = tl.constexpr(1)
+BATCH_ROWS = tl.constexpr(2)
+BATCH_ITEMS = tl.constexpr(3)  # in deterministic mode: the segments' work items, or 0 if unsplit
+BATCH_PARTIALS = tl.constexpr(4)  # that those have taken so far
+BATCH_FIELDS = 5
+
 # The rows, int32. These fields are in the caller's order:
 GIVEN_START = tl.constexpr(0)  # the first token that any of its queries sees
 GIVEN_LENGTH = tl.constexpr(1)
 GIVEN_QUERIES = tl.constexpr(2)
 GIVEN_TOKEN = tl.constexpr(3)  # the caller's index of its first query
 GIVEN_RANK = tl.constexpr(4)
-# And these in sorted order. The last three have one more entry, for the total.
+# And these in sorted order. From ROW_FIRST_QUERY on, an entry after the last has the total.
 ROW_SOURCE = tl.constexpr(5)  # the caller's index
 ROW_START = tl.constexpr(6)
 ROW_LENGTH = tl.constexpr(7)
@@ -29,7 +40,9 @@ ROW_TILE_STOP = tl.constexpr(13)
 ROW_FIRST_QUERY = tl.constexpr(14)
 ROW_FIRST_KV_TILE = tl.constexpr(15)
 ROW_FIRST_Q_TILE = tl.constexpr(16)
-ROW_FIELDS = 17
+ROW_FIRST_ITEM = tl.constexpr(17)  # these two only if split into segments
+ROW_FIRST_SOURCE = tl.constexpr(18)
+ROW_FIELDS = 19
 
 # The query tiles, int64.
 Q_TILE_FIRST_KV_TILE = tl.constexpr(0)
@@ -51,6 +64,20 @@ def planning_kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, such that the binary depends on `C`, a `build.Constants`, alone."""
     names = [name for name in inspect.signature(function).parameters if name != "C"]
     return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
+
+
+@triton.jit
+def begin(batch_ptr: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Waits for the kernel before, and returns the number of rows. The grid may have more."""
+    griddep_wait(C.overlap)
+    return tl.load(batch_ptr + BATCH_ROWS).to(tl.int32)
+
+
+@triton.jit
+def block_table(batch_ptr: tl.tensor) -> tl.tuple:
+    """[rows, columns] int32, and its stride."""
+    address = tl.load(batch_ptr + BATCH_TABLE)
+    return address.to(tl.pointer_type(tl.int32)), tl.load(batch_ptr + BATCH_STRIDE)
 
 
 @triton.jit

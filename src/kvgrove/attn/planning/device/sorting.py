@@ -4,23 +4,37 @@ import triton.language as tl
 
 from kvgrove.attn.plan import fields
 from kvgrove.attn.planning.device import scratch
-from kvgrove.attn.planning.device.scratch import CHUNK, at, planning_kernel, read
+from kvgrove.attn.planning.device.scratch import (
+    CHUNK,
+    at,
+    begin,
+    block_table,
+    planning_kernel,
+    read,
+)
 
 
 @planning_kernel
 def clamp_lengths(
+    table_ptr: tl.tensor,  # [count, columns] int32
     seq_lens_ptr: tl.tensor,  # [count]
     query_lens_ptr: tl.tensor,  # [count]
-    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
+    batch_ptr: tl.tensor,  # [BATCH_FIELDS]
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, room]
     plan_ptr: tl.tensor,
     count: tl.int32,
+    row_stride: tl.int64,
     ragged: tl.int32,  # 0 if every row has one query
     most_length: tl.int32,
     most_tokens: tl.int32,
+    room: tl.int32,
     C: tl.constexpr,
 ) -> None:
     """One CTA clamps the lengths to what fits, so that later kernels can trust them."""
-    rows = (rows_ptr, count + 1)
+    tl.store(batch_ptr + scratch.BATCH_TABLE, table_ptr.to(tl.int64))
+    tl.store(batch_ptr + scratch.BATCH_STRIDE, row_stride)
+    tl.store(batch_ptr + scratch.BATCH_ROWS, count)
+    rows = (rows_ptr, room)
     tokens, faults = tl.full([], 0, tl.int64), tl.full([], 0, tl.int32)
     for base in range(0, count, CHUNK):
         row = base + tl.arange(0, CHUNK)
@@ -45,6 +59,7 @@ def clamp_lengths(
         tl.store(at(rows, scratch.GIVEN_LENGTH, row), length, mask=valid)
         tl.store(at(rows, scratch.GIVEN_QUERIES, row), queries, mask=valid)
         tl.store(at(rows, scratch.GIVEN_TOKEN, row), first, mask=valid)
+        tl.store(at(rows, scratch.GIVEN_RANK, row), 0, mask=valid)
     total = tl.minimum(tokens, most_tokens).to(tl.int32)
     tl.store(at(rows, scratch.ROW_FIRST_QUERY, count), total)
     tl.store(plan_ptr + fields.HEADER_TOKENS, total)
@@ -53,28 +68,32 @@ def clamp_lengths(
 
 @planning_kernel
 def rank_rows(
-    table_ptr: tl.tensor,  # [count, columns] int32
-    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
-    count: tl.int32,
-    row_stride: tl.int64,
+    batch_ptr: tl.tensor,  # [BATCH_FIELDS]
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, room]
+    room: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One CTA counts the rows that sort before its own.
+    """Counts the rows that sort before each. One CTA compares its own with half of the others.
 
     Two rows of a prefix cache never agree again once they differ, so bisection finds where they do.
     Any other table just gets a worse order: `scatter_rows` compares exactly.
     """
-    rows, own = (rows_ptr, count + 1), tl.program_id(0)
+    rows, own, count = (rows_ptr, room), tl.program_id(0), begin(batch_ptr, C)
+    table_ptr, row_stride = block_table(batch_ptr)
     own_length = tl.load(at(rows, scratch.GIVEN_LENGTH, own))
     own_anchor = tl.cdiv(tl.load(at(rows, scratch.GIVEN_START, own)), C.anchor_tokens)
+    if own >= count:
+        return
     first_column = own_anchor * (C.anchor_tokens // C.block_size)
+    others = (count - tl.where(2 * own < count, 0, 1)) // 2  # the next so many, round the end
     rank = 0
-    for base in range(0, count, CHUNK):
-        other = base + tl.arange(0, CHUNK)
-        valid = other < count
+    for base in range(0, others, CHUNK):
+        valid = base + tl.arange(0, CHUNK) < others
+        other = (own + 1 + base + tl.arange(0, CHUNK)) % count
         length = read(rows, scratch.GIVEN_LENGTH, other, valid)
         anchor = tl.cdiv(read(rows, scratch.GIVEN_START, other, valid), C.anchor_tokens)
-        before = tl.where(anchor == own_anchor, length < own_length, anchor < own_anchor)
+        before = tl.where(length == own_length, other < own, length < own_length)
+        before = tl.where(anchor == own_anchor, before, anchor < own_anchor)
         low = first_column + tl.full([CHUNK], 0, tl.int32)
         high = tl.cdiv(tl.minimum(length, own_length), C.block_size)
         high = tl.where(anchor == own_anchor, high, 0)
@@ -88,24 +107,27 @@ def rank_rows(
             high = tl.where(mine == theirs, high, middle)
             left //= 2
         rank += tl.sum((before & valid).to(tl.int32))
-    tl.store(at(rows, scratch.GIVEN_RANK, own), rank)
+        tl.atomic_add(at(rows, scratch.GIVEN_RANK, other), 1, mask=~before & valid, sem="relaxed")
+    tl.atomic_add(at(rows, scratch.GIVEN_RANK, own), rank, sem="relaxed")
 
 
 @planning_kernel
 def scatter_rows(
-    table_ptr: tl.tensor,  # [count, columns] int32
-    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
+    batch_ptr: tl.tensor,  # [BATCH_FIELDS]
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, room]
     plan_ptr: tl.tensor,
-    count: tl.int32,
-    row_stride: tl.int64,
+    room: tl.int32,
     queries_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
     """One CTA writes its row and queries in sorted order. See `host.tiles.find_kv_ranges`."""
-    rows, own = (rows_ptr, count + 1), tl.program_id(0)
+    rows, own, count = (rows_ptr, room), tl.program_id(0), begin(batch_ptr, C)
+    table_ptr, row_stride = block_table(batch_ptr)
     start = tl.load(at(rows, scratch.GIVEN_START, own))
     length = tl.load(at(rows, scratch.GIVEN_LENGTH, own))
     own_key = tl.load(at(rows, scratch.GIVEN_RANK, own)) * count + own
+    if own >= count:
+        return
     index, first_query, last_key = 0, 0, -1
     for base in range(0, count, CHUNK):
         other = base + tl.arange(0, CHUNK)
@@ -129,19 +151,19 @@ def scatter_rows(
         shared = tl.min(tl.where(mine == theirs, shared, column * C.block_size))
         done += CHUNK
 
-    begin, reuse_stop = start // C.block_n, shared // C.block_n
-    reuse_start = tl.where(previous_start > start, tl.cdiv(previous_start, C.block_n), begin)
+    first_tile, reuse_stop = start // C.block_n, shared // C.block_n
+    reuse_start = tl.where(previous_start > start, tl.cdiv(previous_start, C.block_n), first_tile)
     reuses = (reuse_start < reuse_stop) & (shared > common_start)
     if C.deterministic:
-        reuses &= reuse_start == begin
+        reuses &= reuse_start == first_tile
     if not C.share:
         reuses = False
     tl.store(at(rows, scratch.ROW_SOURCE, index), own)
     tl.store(at(rows, scratch.ROW_START, index), start)
     tl.store(at(rows, scratch.ROW_LENGTH, index), length)
     tl.store(at(rows, scratch.ROW_REPEATED, index), tl.maximum(shared - common_start, 0))
-    tl.store(at(rows, scratch.ROW_REUSE_START, index), tl.where(reuses, reuse_start, begin))
-    tl.store(at(rows, scratch.ROW_REUSE_STOP, index), tl.where(reuses, reuse_stop, begin))
+    tl.store(at(rows, scratch.ROW_REUSE_START, index), tl.where(reuses, reuse_start, first_tile))
+    tl.store(at(rows, scratch.ROW_REUSE_STOP, index), tl.where(reuses, reuse_stop, first_tile))
     tl.store(at(rows, scratch.ROW_FIRST_QUERY, index), first_query)
 
     queries = tl.load(at(rows, scratch.GIVEN_QUERIES, own))

@@ -5,37 +5,54 @@ import triton.language as tl
 
 from kvgrove.attn.plan import fields
 from kvgrove.attn.planning.device import scratch
-from kvgrove.attn.planning.device.scratch import CHUNK, at, planning_kernel, read, search
+from kvgrove.attn.planning.device.scratch import (
+    CHUNK,
+    at,
+    planning_kernel,
+    read,
+    search,
+)
 
 _MOST_CHARGE = tl.constexpr(2**16)  # for one cut, so that all of them add up within int32
 _UNREACHED = tl.constexpr(2**30)
+_UNROLL = tl.constexpr(8)
 
 
 @planning_kernel
-def cut_q_tiles(
-    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
+def cut_row_tiles(
+    batch_ptr: tl.tensor,  # [BATCH_FIELDS]
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, room]
+    room: tl.int32,
+    C: tl.constexpr,
+) -> None:
+    """The serial part of planning. It is one warp, whose reductions take a single instruction."""
+    rows, count = (rows_ptr, room), scratch.begin(batch_ptr, C)
+    _find_best_starts(rows, count, C)
+    tl.debug_barrier()
+    _mark_row_tiles(rows, count)
+
+
+@planning_kernel
+def list_q_tiles(
+    batch_ptr: tl.tensor,  # [BATCH_FIELDS]
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, room]
     q_tiles_ptr: tl.tensor,  # [Q_TILE_FIELDS, q_tile_stride]
     plan_ptr: tl.tensor,
-    count: tl.int32,
+    room: tl.int32,
     q_tile_stride: tl.int32,
     queries_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """The serial part of planning. It is one warp, whose reductions take a single instruction."""
-    rows = (rows_ptr, count + 1)
-    _find_best_starts(rows, count, C)
-    tl.debug_barrier()
-    _mark_row_tiles(rows, count)
-    tl.debug_barrier()
+    rows, count = (rows_ptr, room), scratch.begin(batch_ptr, C)
     q_tiles, attended, repeated, loaded = _count_tiles(rows, count, C)
     tl.debug_barrier()
     table = (q_tiles_ptr, q_tile_stride)
     loaded += _list_q_tiles(rows, count, table, q_tiles, plan_ptr + queries_at, C)
 
     stats = plan_ptr.to(tl.pointer_type(tl.int64)) + fields.HEADER_STATS
-    tl.store(stats, attended)
-    tl.store(stats + 1, attended - repeated)
-    tl.store(stats + 2, loaded)
+    tl.store(stats, tl.sum(attended))
+    tl.store(stats + 1, tl.sum(attended - repeated))
+    tl.store(stats + 2, tl.sum(loaded))
 
 
 @triton.jit
@@ -44,31 +61,51 @@ def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _spread(values: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """One of the values, in every place. This shuffle takes half the time of `_pick`."""
+    return tl.gather(values, tl.full(values.shape, index, tl.int32), 0)
+
+
+@triton.jit
 def _find_best_starts(rows: tl.tuple, count: tl.tensor, C: tl.constexpr) -> None:
     """`cut_row_tiles` in registers: each row is tried as the start for the later rows that fit."""
     offset = tl.arange(0, C.padded_queries)
     # The least cost so far for each row of this chunk, and its start. `far` is the next chunk.
     near = tl.full([C.padded_queries], _UNREACHED, tl.int32), offset
-    cost = 0  # of the best cuts up to the current row, the one before it included
+    cost = offset * 0  # of the best cuts up to the current row, the one before it included
+    ahead = _read_cuts(rows, offset, count, C)
     for base in range(0, count, C.padded_queries):
         row = base + offset
-        firsts = read(rows, scratch.ROW_FIRST_QUERY, row, row < count)
-        near_ends = read(rows, scratch.ROW_FIRST_QUERY, row + 1, row < count)
-        far_row = row + C.padded_queries
-        far_ends = read(rows, scratch.ROW_FIRST_QUERY, far_row + 1, far_row < count)
-        reused = read(rows, scratch.ROW_REUSE_STOP, row + 1, row + 1 < count)
-        reused -= read(rows, scratch.ROW_REUSE_START, row + 1, row + 1 < count)
+        firsts, near_ends, far_ends, reuse_start, reuse_stop = ahead
+        ahead = _read_cuts(rows, row + C.padded_queries, count, C)
         # Rows that share nothing go together, unless query tiles cannot be split later.
-        charges = 4 * tl.minimum(reused, _MOST_CHARGE) + (-1 if C.deterministic else 1)
+        charges = 4 * tl.minimum(reuse_stop - reuse_start, _MOST_CHARGE)
+        charges += -1 if C.deterministic else 1
         far = tl.full([C.padded_queries], _UNREACHED, tl.int32), offset
-        for index in range(0, tl.minimum(C.padded_queries, count - base)):
-            most = _pick(firsts, offset == index) + C.queries_per_tile
-            fits = (offset == index) | ((offset > index) & (near_ends <= most))
-            near = _keep_best(near, fits, cost, base + index)
-            far = _keep_best(far, (offset < index) & (far_ends <= most), cost, base + index)
-            cost = _pick(near[0] + charges, offset == index)
+        for first in range(0, tl.minimum(C.padded_queries, count - base), _UNROLL):
+            for step in tl.static_range(_UNROLL):
+                index = first + step
+                most = _spread(firsts + C.queries_per_tile, index)
+                fits = (offset == index) | ((offset > index) & (near_ends <= most))
+                earlier = _spread(near[0], index)  # before the update, so as not to wait for it
+                near = _keep_best(near, fits, cost, base + index)
+                far = _keep_best(far, (offset < index) & (far_ends <= most), cost, base + index)
+                cost = tl.minimum(earlier, cost) + _spread(charges, index)
         tl.store(at(rows, scratch.ROW_BEST_START, row), near[1], mask=row < count)
         near = far
+
+
+@triton.jit
+def _read_cuts(rows: tl.tuple, row: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Each row's queries, where those of the row a chunk later end, and what the next reuses."""
+    far_row = row + C.padded_queries
+    return (
+        read(rows, scratch.ROW_FIRST_QUERY, row, row < count),
+        read(rows, scratch.ROW_FIRST_QUERY, row + 1, row < count),
+        read(rows, scratch.ROW_FIRST_QUERY, far_row + 1, far_row < count),
+        read(rows, scratch.ROW_REUSE_START, row + 1, row + 1 < count),
+        read(rows, scratch.ROW_REUSE_STOP, row + 1, row + 1 < count),
+    )
 
 
 @triton.jit
@@ -99,9 +136,9 @@ def _mark_row_tiles(rows: tl.tuple, count: tl.tensor) -> None:
 
 @triton.jit
 def _count_tiles(rows: tl.tuple, count: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """Number the KV tiles and query tiles. Returns the query tiles, and tokens for the stats."""
+    """Number the KV tiles and query tiles. Returns the query tiles, and terms of the stats."""
     kv_tiles, q_tiles = 0, 0
-    attended = tl.full([], 0, tl.int64)
+    attended = tl.full([CHUNK], 0, tl.int64)
     repeated, loaded = attended, attended
     for base in range(0, count, CHUNK):
         row = base + tl.arange(0, CHUNK)
@@ -126,9 +163,9 @@ def _count_tiles(rows: tl.tuple, count: tl.tensor, C: tl.constexpr) -> tl.tuple:
 
         taken = tl.maximum(reuse_stop * C.block_n - tl.maximum(reuse_start * C.block_n, start), 0)
         tokens = (length - start).to(tl.int64)
-        attended += tl.sum(tokens)
-        repeated += tl.sum(read(rows, scratch.ROW_REPEATED, row, valid).to(tl.int64))
-        loaded += tl.sum(tl.where(tile_stop - tile_start > 1, tokens - taken, 0))
+        attended += tokens
+        repeated += read(rows, scratch.ROW_REPEATED, row, valid)
+        loaded += tl.where(tile_stop - tile_start > 1, tokens - taken, 0)
     tl.store(at(rows, scratch.ROW_FIRST_KV_TILE, count), kv_tiles)
     tl.store(at(rows, scratch.ROW_FIRST_Q_TILE, count), q_tiles)
     return q_tiles, attended, repeated, loaded
@@ -145,11 +182,11 @@ def _list_q_tiles(
 ) -> tl.tensor:
     """Fill in the query tiles. Returns the tokens loaded by those whose row tile is one row."""
     work = tl.full([], 0, tl.int64)
-    loaded = work
-    for base in range(0, total, C.padded_queries):
-        q_tile = base + tl.arange(0, C.padded_queries)
+    loaded = tl.full([CHUNK], 0, tl.int64)
+    for base in range(0, total, CHUNK):
+        q_tile = base + tl.arange(0, CHUNK)
         valid = q_tile < total
-        number = _interleave(q_tile, total, C)
+        number = tl.where(valid, _interleave(q_tile, total, C), 0)
         row = search(rows, scratch.ROW_FIRST_Q_TILE, count - 1, number)
         tile_stop = tl.load(at(rows, scratch.ROW_TILE_STOP, row))
         query = (number - tl.load(at(rows, scratch.ROW_FIRST_Q_TILE, row))) * C.queries_per_tile
@@ -169,7 +206,7 @@ def _list_q_tiles(
         first_kv_tile += begin - start // C.block_n
         kv_tiles = tl.where(alone, end - begin, kv_tiles)
         last = tl.minimum(end * C.block_n, read(rows, scratch.ROW_LENGTH, row, alone))
-        loaded += tl.sum((last - tl.maximum(begin * C.block_n, start)).to(tl.int64))
+        loaded += last - tl.maximum(begin * C.block_n, start)
 
         costs = tl.where(valid, kv_tiles + C.overhead, 0).to(tl.int64)
         tl.store(at(q_tiles, scratch.Q_TILE_FIRST_KV_TILE, q_tile), first_kv_tile, mask=valid)

@@ -6,22 +6,23 @@ import triton.language as tl
 from kvgrove.attn.plan import fields
 from kvgrove.attn.planning.device import scratch
 from kvgrove.attn.planning.device.scratch import CHUNK, at, planning_kernel, read
+from kvgrove.runtime.kernels import griddep_wait
 
 KV_TILES_AT_ONCE = tl.constexpr(64)
 
 
 @planning_kernel
 def write_kv_tiles(
-    table_ptr: tl.tensor,  # [count, columns] int32
-    rows_ptr: tl.tensor,  # [ROW_FIELDS, count + 1]
+    batch_ptr: tl.tensor,  # [BATCH_FIELDS]
+    rows_ptr: tl.tensor,  # [ROW_FIELDS, room]
     plan_ptr: tl.tensor,
-    count: tl.int32,
-    row_stride: tl.int64,
+    room: tl.int32,
     kv_tiles_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
     """A few CTAs write the KV tiles that one row does not reuse from the row before it."""
-    rows, row = (rows_ptr, count + 1), tl.program_id(0)
+    rows, row, count = (rows_ptr, room), tl.program_id(0), scratch.begin(batch_ptr, C)
+    table_ptr, row_stride = scratch.block_table(batch_ptr)
     blocks = table_ptr + tl.load(at(rows, scratch.ROW_SOURCE, row)) * row_stride
     start = tl.load(at(rows, scratch.ROW_START, row))
     length = tl.load(at(rows, scratch.ROW_LENGTH, row))
@@ -31,6 +32,8 @@ def write_kv_tiles(
     gap = read(rows, scratch.ROW_REUSE_STOP, row, row > tile_start) - gap_start
     first_kv_tile = tl.load(at(rows, scratch.ROW_FIRST_KV_TILE, row))
     kv_tiles = tl.load(at(rows, scratch.ROW_FIRST_KV_TILE, row + 1)) - first_kv_tile
+    if (row >= count) | (tl.program_id(1) * KV_TILES_AT_ONCE >= kv_tiles):
+        return
     tile_query = tl.load(at(rows, scratch.ROW_FIRST_QUERY, tile_start))
     first = tl.load(at(rows, scratch.ROW_FIRST_QUERY, row)) - tile_query
 
@@ -81,6 +84,7 @@ def write_items(
 
     Split items are numbered in order. The partial of query q in item n is listed at sources[q, n].
     """
+    griddep_wait(C.overlap)
     worker, q_tiles = tl.program_id(0), (q_tiles_ptr, q_tile_stride)
     each = tl.arange(0, C.padded_workers)
     best = tl.argmin(tl.load(times_ptr + each, mask=each < candidates, other=float("inf")), 0)
@@ -170,7 +174,8 @@ def _split_item(tables: tl.tuple, index: tl.tensor, number: tl.tensor, C: tl.con
     direction, size = tl.load(item + fields.ITEM_DIRECTION), tl.load(item + fields.ITEM_STOP)
     start, stop = 255, 0
     for base in range(0, kv_tiles, CHUNK):
-        kv_tile = first_kv_tile + direction * tl.minimum(base + tl.arange(0, CHUNK), kv_tiles - 1)
+        offset = tl.minimum(base + tl.arange(0, CHUNK), kv_tiles - 1)
+        kv_tile = first_kv_tile + direction * offset
         mask = tl.load(kv_tiles_ptr + kv_tile * C.kv_tile_width + fields.KV_TILE_MASK)
         start = tl.minimum(start, tl.min(mask & 255))
         stop = tl.maximum(stop, tl.minimum(tl.max(mask >> 8 & 255), size))

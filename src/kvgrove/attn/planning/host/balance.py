@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvgrove.attn.planning.cost import BLEND, MERGE_US, CostModel
+from kvgrove.attn.planning.cost import CostModel
 from kvgrove.attn.planning.host.heaps import heapify, pack_key, sift_down, unpack_key
 from kvgrove.attn.planning.host.tiles import Q_TILE_FIRST_KV_TILE, Q_TILE_KV_TILES
 from kvgrove.runtime.numba_jit import Ints, numba_jit, numba_leaf
@@ -82,7 +82,7 @@ def best_balance(
     count, work = len(q_tiles), 0
     for q_tile in range(count):
         work += q_tiles[q_tile, Q_TILE_KV_TILES] + cost.overhead
-    slowdown = 1 + cost.full_tile_penalty * min(sharers / cost.queries_per_tile, 1.0)
+    slowdown = full_tile_slowdown(cost, sharers)
     best, busiest, _, _ = balance_q_tiles(q_tiles, cost.workers, NEVER, cost)
     best_partials, best_us = 0, predict(cost, slowdown * busiest, count, distinct, 0.0, 0)
     if fill and count < cost.workers:
@@ -105,13 +105,19 @@ def best_balance(
 
 
 @numba_leaf
+def full_tile_slowdown(cost: CostModel, sharers: float) -> float:
+    return 1 + cost.full_tile_penalty * min(sharers / cost.queries_per_tile, 1.0)
+
+
+@numba_leaf
 def predict(
     cost: CostModel, busiest: float, items: int, distinct: int, partials: float, depth: int
 ) -> float:
     """The time of a launch whose busiest worker has so many KV tiles."""
     occupancy = min(max(items * cost.occupancy_per_item, 1), cost.resident)
     computing = busiest * cost.kv_tile_us * (1 + cost.contention * (occupancy - 1))
-    time: float = (computing**BLEND + (distinct * cost.token_us) ** BLEND) ** (1 / BLEND)
+    reading = distinct * cost.token_us
+    time: float = (computing**cost.blend + reading**cost.blend) ** (1 / cost.blend)
     if partials:
-        time += MERGE_US + partials * cost.partial_us + depth * cost.depth_us
+        time += cost.merge_us + partials * cost.partial_us + depth * cost.depth_us
     return cost.start_us + time

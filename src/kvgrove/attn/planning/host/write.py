@@ -97,13 +97,25 @@ def _find_sharers(ranges: Ints, row: int, last: int, at: int, high: int) -> tupl
 
 @numba_leaf
 def count_loaded(kv_tiles: Ints, q_tiles: Ints) -> int:
-    """The tokens that the query tiles load."""
-    loaded = 0
+    """The tokens that the query tiles load. Those of a long row slide along one list."""
+    loaded = tokens = start = stop = 0  # the tokens are those of the KV tiles start:stop
     for q_tile in q_tiles:
-        for kv_tile in range(q_tile[Q_TILE_KV_TILES]):
-            mask = kv_tiles[unsigned(q_tile[Q_TILE_FIRST_KV_TILE] + kv_tile), KV_TILE_MASK]
-            loaded += (mask >> 16 & 255) - (mask >> 24)
+        first = q_tile[Q_TILE_FIRST_KV_TILE]
+        if first >= stop:
+            tokens, start, stop = 0, first, first
+        end = first + q_tile[Q_TILE_KV_TILES]
+        tokens += _count_tokens(kv_tiles, stop, end) - _count_tokens(kv_tiles, start, first)
+        loaded, start, stop = loaded + tokens, first, end
     return loaded
+
+
+@numba_inline
+def _count_tokens(kv_tiles: Ints, start: int, stop: int) -> int:
+    tokens = 0
+    for kv_tile in range(start, stop):
+        mask = kv_tiles[unsigned(kv_tile), KV_TILE_MASK]
+        tokens += (mask >> 16 & 255) - (mask >> 24)
+    return tokens
 
 
 @numba_leaf

@@ -10,7 +10,6 @@ import triton.language as tl
 
 from kvgrove.attn.backends.triton.kernels.common import (
     dot,
-    griddep_wait,
     load_scale,
     padded_dim,
     store_output,
@@ -42,7 +41,7 @@ from kvgrove.attn.plan.fields import (
     SEGMENT_BITS,
     SEGMENT_TOKENS,
 )
-from kvgrove.runtime.kernels import INTERPRETED, narrow
+from kvgrove.runtime.kernels import INTERPRETED, griddep_wait, narrow
 
 # What no binary may depend on.
 COMPILE_ONCE = {

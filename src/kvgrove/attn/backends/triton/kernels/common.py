@@ -2,7 +2,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvgrove.attn.backends.triton.kernels.softmax import LN_2, finalize
 from kvgrove.runtime.kernels import INTERPRETED, narrow
@@ -28,18 +27,6 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
         return tl.dot(a, b, acc, input_precision="ieee")
     else:
         return tl.dot(a, b, acc)
-
-
-@triton.jit
-def griddep_wait(PDL: tl.constexpr) -> None:
-    """Programmatic dependent launch: wait for the previous kernel, and let the next one start.
-
-    From Hopper on, a kernel can start early and read its plan while the one before it finishes.
-    Nothing else may be read or written before this call.
-    """
-    if PDL:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit

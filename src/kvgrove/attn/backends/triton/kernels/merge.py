@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from kvgrove.attn.backends.triton.kernels.common import (
-    griddep_wait,
     padded_dim,
     store_output,
     vector_ptrs,
@@ -23,7 +22,7 @@ from kvgrove.attn.plan.fields import (
     MERGE_TOKEN,
     MERGE_WIDTH,
 )
-from kvgrove.runtime.kernels import narrow
+from kvgrove.runtime.kernels import griddep_wait, narrow
 
 
 @triton.jit(
