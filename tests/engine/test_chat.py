@@ -154,6 +154,13 @@ def test_a_developer_is_kept_only_for_a_template_that_knows_one(llm):
     assert render(llm, chat, chat_template=knowing) == "system: a;developer: b;>"
 
 
+def test_a_malformed_call_and_a_variable_of_none_reach_the_template(llm):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+    template = "{{ messages[0].tool_calls[0].function.arguments }} {{ x is defined }}"
+    (result,) = llm.chat([call], chat_template=template, chat_template_kwargs={"x": None})
+    assert result.prompt == "{ True"
+
+
 def test_a_template_may_want_arguments_as_json(llm):
     call = {"function": {"name": "add", "arguments": '{"a":1}'}}
     template = "{{ 'add' + messages[0].tool_calls[0].function.arguments }}"
@@ -210,7 +217,6 @@ def test_content_comes_in_a_format_that_the_template_reads(
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, ".* parts must"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, ".* parts must"),
         ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "tool_calls must be a list"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"arguments": "{"}]}]}, ".* JSON"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )

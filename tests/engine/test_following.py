@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from array import array
 from functools import partial, wraps
 from types import MethodType, SimpleNamespace
 
@@ -221,6 +222,66 @@ def test_a_hook_that_records_sees_every_step_and_costs_no_cache(place):
         counts.clear()
         llm.generate(PROMPT, sampled(max_tokens=4))
         assert counts == expected
+
+
+def test_a_hook_sees_eval_mode(place):
+    model = tiny("llama").to(place)
+    embeddings = model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda module, args, out: out + module.training)
+    llm = kg.LLM(model.train(), num_blocks=16)
+    results = llm.generate(PROMPT, sampled(max_tokens=4, logprobs=20))
+    assert embeddings.training
+    assert logprob_errors(model.eval(), results).max() < 2e-4
+
+
+def test_a_hook_is_replaced_by_one_just_like_it(place):
+    model = tiny("llama").to(place)
+    llm, lists = kg.LLM(model, num_blocks=16), ([], [])
+    for counts in lists:
+        with layer(model).register_forward_hook(
+            lambda m, a, out, to=counts: to.append(out.shape[1])
+        ):
+            llm.generate(PROMPT, sampled(max_tokens=2))
+    assert lists[0] == lists[1]
+    assert lists[1][-2:] == [40, 1]
+
+
+def test_state_that_a_hook_rewrites_is_followed_too(place):
+    model, state = tiny("llama").to(place), SimpleNamespace(vector=torch.ones(64, device=place))
+
+    def steer(module, args, out):
+        state.vector = state.vector.clamp(-1, 1)
+        return out + state.vector
+
+    layer(model).register_forward_hook(steer)
+    llm = kg.LLM(model, num_blocks=16)
+    assert [llm.generate(PROMPT)[0].num_cached_tokens for _ in range(2)] == [0, 32]
+    state.vector = -state.vector
+    assert run(llm, model) == 0
+
+
+class Settings(dict):
+    @property
+    def strength(self):
+        return STRENGTH
+
+
+@pytest.mark.parametrize("route", ["property", "attribute", "thread", "array", "functional"])
+def test_so_is_state_in_less_usual_places(route, place, monkeypatch):
+    model, settings = tiny("llama").to(place), Settings()
+    thread, numbers = threading.local(), array("f", [1])
+    settings.by = thread.by = 1.0
+    layer(model).mlp.register_forward_hook(
+        lambda module, args, out: out + settings.strength * settings.by * thread.by * numbers[0]
+    )
+    change = {
+        "property": lambda: monkeypatch.setitem(globals(), "STRENGTH", 2.0),
+        "attribute": lambda: setattr(settings, "by", 2.0),
+        "thread": lambda: setattr(thread, "by", 2.0),
+        "array": lambda: numbers.insert(0, 2),
+        "functional": lambda: monkeypatch.setattr(nn.functional, "silu", lambda x: x.relu()),
+    }[route]
+    assert_follows(model, lambda _: change())
 
 
 @pytest.mark.parametrize("given", ["wrapper", "inner"])

@@ -1,7 +1,7 @@
 """A conversation as text, through the tokenizer's chat template."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,6 @@ from kvgrove.engine.messages import (
     parse_arguments,
     read_messages,
     read_tools,
-    without_none,
 )
 
 _FLAGS = ("add_generation_prompt", "continue_final_message")
@@ -27,7 +26,7 @@ def template_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(variables := given.get("chat_template_kwargs"), Mapping | None):
         raise TypeError(f"chat_template_kwargs must be a dict, got {variables!r:.60}")
     merged = [*((name, given.get(name)) for name in CHAT_OPTIONS[:-1]), *(variables or {}).items()]
-    arguments = {name: value for name, value in merged if value is not None}
+    arguments = _stated(merged)
     if "tools" in arguments:
         arguments["tools"] = read_tools(arguments["tools"]) or None
     if not isinstance(template := arguments.get("chat_template", ""), str):
@@ -43,6 +42,11 @@ def template_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     return arguments | flags if any(flags.values()) else arguments  # one replaces the other
 
 
+def _stated(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """None leaves an option out, but is a value like any other for a template's variable."""
+    return {name: value for name, value in pairs if value is not None or name not in CHAT_OPTIONS}
+
+
 class ChatRenderer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -51,7 +55,7 @@ class ChatRenderer:
     def render(self, given: Any, arguments: Mapping[str, Any]) -> tuple[str, list[Any]]:
         """The text up to where the model goes on, and each image part's image, or None."""
         messages, images = read_messages(given)
-        options: dict[str, Any] = without_none(arguments) | {"tokenize": False}
+        options: dict[str, Any] = _stated(arguments.items()) | {"tokenize": False}
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         options["chat_template"] = template = self._template(arguments)
         form = options.pop(_FORMAT, "auto")

@@ -23,7 +23,7 @@ from kvgrove.models.adapters import check_adapters
 from kvgrove.models.images import Vision
 from kvgrove.models.layers import refusing
 from kvgrove.models.loading import check_weights, unwrap
-from kvgrove.models.snapshot import Snapshot
+from kvgrove.models.snapshot import Snapshot, Values
 from kvgrove.runtime.backend import CPU
 from kvgrove.runtime.scalars import check_float, check_int
 
@@ -75,6 +75,7 @@ class Engine:
         self._cache: memory.KVCache | None = None
         self._cache_key: object = None
         self._snapshot: Snapshot | None = None  # of the model that the cache and graphs stem from
+        self._as_left: Values = {}  # after the last call, if hooks write to what they reach
         self._lock = Lock()
         self._interrupted = False
         self._build()
@@ -97,7 +98,9 @@ class Engine:
             now = before and Snapshot(self._source, after=before)
             if not before or not now or now.structure != before.structure:
                 return self._build()
-            if now.weights != before.weights:  # graphs read the new values where the old were
+            # Graphs read new weights where the old were. What hooks write, the caller may too.
+            written = Snapshot(self._source).values().items() if now.skipped else ()
+            if now.weights != before.weights or any(self._as_left.get(k) != v for k, v in written):
                 self._forget()
             self._snapshot = now
 
@@ -127,6 +130,8 @@ class Engine:
                 stats.seconds += time.perf_counter() - start
                 if self._interrupted:
                     self._forget()
+                is_written = self._snapshot and self._snapshot.skipped
+                self._as_left = Snapshot(self._source).values() if is_written else {}
 
     def _alone(self) -> Lock:
         """The bare lock: Ctrl-C inside a wrapper written in Python could leave it held."""

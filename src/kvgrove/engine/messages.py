@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -48,7 +49,8 @@ def parse_arguments(message: Message) -> Message:
         if isinstance(function := call.get("function"), dict):
             return call | {"function": parsed(function)}
         if isinstance(text := call.get("arguments") or "{}", str):
-            return call | {"arguments": _parse_json("a tool call's arguments", text)}
+            with suppress(ValueError):  # a model's own call may be malformed, and stays as it was
+                return call | {"arguments": json.loads(text)}
         return call
 
     calls = message.get("tool_calls")

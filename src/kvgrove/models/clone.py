@@ -49,10 +49,14 @@ def clone(model: nn.Module, attention: str | None = None) -> Any:
 
 
 def _call_hook(hook: Callable[..., Any], module: nn.Module, copied: nn.Module, *args: Any) -> Any:
-    """A hook is given the module that it was registered on. What it sets there, the copy gets."""
-    before = dict(vars(module))
-    result = hook(module, *args)
-    vars(copied).update((k, v) for k, v in vars(module).items() if before.get(k) is not v)
+    """A hook is given its own module, in eval mode. What it sets there, the copy gets."""
+    was_training, module.training = module.training, False
+    try:
+        before = dict(vars(module))
+        result = hook(module, *args)
+        vars(copied).update((k, v) for k, v in vars(module).items() if before.get(k) is not v)
+    finally:
+        module.training = was_training
     return result
 
 

@@ -6,6 +6,7 @@ modules, configs, classes, hooks and their closures, and sums every tensor's byt
 """
 
 import sys
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Iterable, Set
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ from functools import partial
 from itertools import chain
 from numbers import Number
 from operator import is_, methodcaller
+from threading import local
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeGuard
 from weakref import ref
@@ -36,9 +38,11 @@ from kvgrove.models.patches import (
 
 Members = Iterable[tuple[object, object]]
 Path = tuple[Any, ...]  # the owner's path, and a name
+Values = dict[Path, list[object]]
 
 _MAX_VALUES = 2**18  # a model that reaches more, say through a trainer, always counts as changed
 _PLAIN = {type(None), bool, int, float, str, bytes, range, torch.dtype, torch.device, torch.Size}
+_ADDRESS, _EMPTY = "data_ptr()", "empty"
 _TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
 # What a module or a config holds that a clone's logits do not depend on, or that is read apart.
 _IGNORED = {
@@ -64,10 +68,12 @@ class Snapshot:
         self._tree: _ModuleTree = tree
         weights = start_checksums([each for each in tree.parameters if _has_memory(each)])
         walk = _Walk(self.skipped, dict(tree.walk.seen), list(tree.walk.entries))
-        walk.run([*tree.leaves, (("hooks",), global_hooks())])  # while the GPU sums
+        everywhere = [(("hooks",), global_hooks()), (("functional",), nn.functional)]
+        walk.run([*tree.leaves, *everywhere])  # while the GPU sums
         summed = set(map(id, tree.parameters))
         others = [(path, tensor) for path, tensor in walk.tensors if id(tensor) not in summed]
-        sums = start_checksums([tensor for _, tensor in others])()
+        self._tensors = [tensor for _, tensor in others]  # so that a new one has a new address
+        sums = start_checksums(self._tensors)()
         self.structure = walk.entries
         self.structure += [(path, each, {}) for (path, _), each in zip(others, sums, strict=True)]
         self.weights = weights()
@@ -76,7 +82,12 @@ class Snapshot:
         ours, theirs = self._by_path(), other._by_path()
         return {path for path in ours | theirs if ours.get(path) != theirs.get(path)}
 
-    def _by_path(self) -> dict[Path, list[object]]:
+    def values(self) -> Values:
+        """Without addresses and empty lists. Unlike the snapshot, this keeps no tensor alive."""
+        listed = self._by_path().items()
+        return {path: each for path, each in listed if path[-1] != _ADDRESS and each != [_EMPTY]}
+
+    def _by_path(self) -> Values:
         values = defaultdict(list)
         for path, own, plain in self.structure:
             values[path].append(own)
@@ -138,8 +149,9 @@ class _Walk:
             if (first := self.seen.setdefault(id(value), path)) is not path:
                 own, members = first, ()
             elif _has_memory(value):
-                own = (own, value.data_ptr(), value.dtype, value.shape, value.stride())
-                members = () if type(value) in (Tensor, nn.Parameter) else vars(value).items()
+                own = (own, value.dtype, value.shape, value.stride())
+                is_plain = type(value) in (Tensor, nn.Parameter)
+                members = [(_ADDRESS, value.data_ptr()), *(() if is_plain else vars(value).items())]
                 self.tensors.append((path, value))
             elif isinstance(value, nn.Module):
                 own, members = _take_apart_module(value, self.seen)
@@ -192,22 +204,32 @@ def _take_apart_module(module: nn.Module, seen: dict[int, Path]) -> tuple[object
             members.append((name, child))
     for name in HOOK_TABLES:
         if fields[name] and (hooks := hooks_in(fields[name])):
-            members.append((name, [*hooks.values()]))
-    return (type(module), children), members
+            members.append((name, hooks))  # by its handle: an equal one may write elsewhere
+    return (type(module), children, id(fields.get("forward"))), members
 
 
 def _take_apart(value: Any) -> tuple[object, Members]:
     """What to compare of the value itself, and the members to visit."""
     match value:
         case dict():
-            return None, value.items()
+            if type(value) is dict:
+                return None, value.items()
+            return None, [*value.items(), (dict, (type(value), getattr(value, "__dict__", None)))]
         case list() | tuple() | set() | frozenset() | deque():
             too_long = len(value) > _MAX_VALUES
-            return (object(), ()) if too_long else (len(value), enumerate(value))
+            return (object(), ()) if too_long else (len(value) or _EMPTY, enumerate(value))
         case Number() | Enum() | np.generic() | str():
             return value, ()
         case np.ndarray():
             return (value.shape, value.dtype, hash(value.tobytes())), ()
+        case bytearray() | array():
+            return hash(bytes(value)), ()
+        case property():
+            return None, [("function", value.fget)]
+        case staticmethod() | classmethod():
+            return None, [("function", value.__func__)]
+        case local():
+            return None, vars(value).items()
         case FunctionType():
             defaults = {"defaults": value.__defaults__, "keywords": value.__kwdefaults__}
             variables = globals_read(value) | closure_of(value)

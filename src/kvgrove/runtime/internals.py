@@ -1,7 +1,7 @@
 """The private names of PyTorch, Triton and `os` that kvgrove uses: check these on an upgrade.
 
 Each saves microseconds in every layer, or has no public form. Those of PyTorch's compiler are in
-`inductor.py`, since importing them takes seconds.
+`inductor.py`, since importing them takes seconds. `models/` reads the fields of an `nn.Module`.
 """
 
 import os

@@ -35,7 +35,7 @@ def decode(name: str, data: bytes) -> str:
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(
-            f"{name}, line {number}: not UTF-8 text ({error.reason}); save it as UTF-8"
+            f"{name}, line {number}: not UTF-8 text ({error.reason}); unpack or save it as UTF-8"
         ) from None
 
 

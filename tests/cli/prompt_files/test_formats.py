@@ -172,3 +172,30 @@ def test_the_other_limits_are_named(read, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=message):
             read("-", content)
+
+
+def records(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return [row.record for row in read_rows(path)]
+
+
+def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
+    found = records(tmp_path / "in", 'ID\tGold Question\n1\t"To be" is from which play?\n')
+    assert found == [{"ID": "1", "Gold Question": '"To be" is from which play?'}]
+    with pytest.raises(ValueError, match="line 2: its quote may open a cell of several lines"):
+        records(tmp_path / "in.tsv", 'id\tprompt\n1\t"Go on\n2\tHe is 6"\n')
+    code = records(tmp_path / "in.tsv", 'id\tprompt\n1\t"def f():\n\treturn"\n')
+    assert code == [{"id": "1", "prompt": "def f():\n\treturn"}]
+
+
+def test_a_frame_as_pandas_writes_it_by_default(tmp_path):
+    frame = {"prompt": {"0": "a", "1": "b"}, "n": {"0": 1, "1": 2}}
+    found = records(tmp_path / "in.json", json.dumps(frame))
+    assert found == [{"prompt": "a", "n": 1}, {"prompt": "b", "n": 2}]
+
+
+def test_nanoseconds_need_no_pandas(tmp_path):
+    table = pyarrow.table({"prompt": ["a"], "at": pyarrow.array([1], pyarrow.timestamp("ns"))})
+    parquet.write_table(table, data := io.BytesIO())
+    found = records(tmp_path / "in.parquet", data.getvalue())
+    assert found == [{"prompt": "a", "at": "1970-01-01 00:00:00.000000001"}]

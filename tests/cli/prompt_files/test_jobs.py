@@ -159,3 +159,30 @@ def test_each_row_has_a_seed_of_its_own():
     seeds = {job({"prompt": "x"}, index=index, seed=seed).params.seed for seed, index in pairs}
     assert len(seeds) == len(pairs)
     assert job({"prompt": "x", "seed": 0}, seed=1).params.seed == 0
+
+
+def test_cells_as_numpy_and_other_locales_write_them():
+    cells = {"stop": "['\\n\\n' 'Q:']", "max_tokens": "3,0", "ignore_eos": "1"}
+    cells["prompt"] = (
+        "[{'role': 'user', 'content': 'Hi'}\n {'role': 'assistant', 'content': 'Well'}]"
+    )
+    found = job(cells, Format.csv)
+    assert found.params == replace(USUAL, stop=["\n\n", "Q:"], max_tokens=3, ignore_eos=True)
+    assert found.prompt == {"messages": BEGUN}
+
+
+@pytest.mark.parametrize(
+    ("record", "format"),
+    [
+        ({"input_ids": "[0 5 6]", "attention_mask": "[0, 1, 1]"}, Format.csv),
+        ({"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}, Format.parquet),
+    ],
+)
+def test_a_tokenized_row_loses_its_padding(record, format):
+    assert job(record, format, field="input_ids").prompt == {"prompt_token_ids": [5, 6]}
+
+
+def test_a_request_keeps_its_settings_when_its_prompt_is_named():
+    record = request("/v1/chat/completions", messages=CHAT, max_tokens=3)
+    found = job(record, field="body.messages")
+    assert (found.prompt, found.params.max_tokens) == ({"messages": CHAT}, 3)

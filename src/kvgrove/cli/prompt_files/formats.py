@@ -4,10 +4,10 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import StrEnum
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +45,7 @@ _JSON_ROW = re.compile(r"""\s*(\{.*)?["'](prompt|messages)["']\s*:""")
 _PROMPT_COLUMN = re.compile(r'(?i)^"?prompt"?[,;\t]\S|[,;\t]"?prompt"?([,;\t]|$)')
 _FILLED = re.compile(r"\S")
 _COLUMN_NAME = re.compile(r"([a-z_][a-z0-9_.-]*)?")
+_PROSE = re.compile(r"[.?!:](\s|$)|[^\t]{40}")
 _EXCEL_SEPARATOR = re.compile(r"sep=(.)\n")
 _NO_SEPARATOR = "\x1f"
 
@@ -88,8 +89,14 @@ def _format_of(name: str, text: str, field: str | None) -> Format:
     names = [cell.strip('"').lower() for cell in top[0].split(separator)]
     are_names = all(map(_COLUMN_NAME.fullmatch, names)) and separator in "".join(top[1:2])
     has_prompt = "prompt" in map(str.strip, names) or any(map(_PROMPT_COLUMN.search, top))
-    is_table = field or are_names or has_prompt or _EXCEL_SEPARATOR.match(text)
+    is_tabbed = len(top) > 1 and _is_tabbed(top) and not _PROSE.search(top[0])
+    is_table = field or are_names or is_tabbed or has_prompt or _EXCEL_SEPARATOR.match(text)
     return Format.csv if is_table else Format.text
+
+
+def _is_tabbed(rows: Iterable[str]) -> bool:
+    counts = {row.count("\t") for row in rows}
+    return len(counts) == 1 and 0 not in counts
 
 
 def _is_json_then_prose(line: str) -> bool:
@@ -117,10 +124,22 @@ def _json_records(name: str, text: str) -> Records:
                 f"{place}: not JSON ({error}); for a prompt on each line, pass --input-format text"
             ) from None
         is_alone = is_first and not _FILLED.search(text, end)
+        value = _rows_of_a_frame(value) if is_alone else value
         if is_alone and isinstance(value, list) and not _is_one_prompt(value):
             yield from ((f"{name}, item {n}", _record(item)) for n, item in enumerate(value, 1))
         else:
             yield place, _record(value)
+
+
+def _rows_of_a_frame(value: Any) -> Any:
+    """By default pandas writes an object for each column, with the rows' numbers as its keys."""
+    columns = value.values() if isinstance(value, dict) else ()
+    if not columns or not all(
+        isinstance(each, dict) and "".join(each).isdigit() for each in columns
+    ):
+        return value
+    numbers = dict.fromkeys(chain.from_iterable(columns))
+    return [{key: column.get(number) for key, column in value.items()} for number in numbers]
 
 
 def _is_one_prompt(values: list[Any]) -> bool:
@@ -165,10 +184,27 @@ def _table_cells(name: str, text: str) -> Iterator[tuple[str, list[str]]]:
     if stated := _EXCEL_SEPARATOR.match(text):
         text = text[stated.end() - 1 :]
     separator = stated[1] if stated else _separator(text)
-    is_spaced = f"{separator} " in _bare_header(text)
-    reader = csv.reader(
-        lines.split_lines(name, text), delimiter=separator, skipinitialspace=is_spaced, strict=True
-    )
+    is_tabbed = separator == "\t" and _is_tabbed(line for _, line in lines.filled_lines(name, text))
+    try:
+        rows = list(islice(_read_csv(name, text, separator, csv.QUOTE_MINIMAL), MAX_ROWS + 2))
+    except ValueError:
+        if not is_tabbed:
+            raise
+        return _read_csv(name, text, separator, csv.QUOTE_NONE)  # as many programs write TSV
+    for place, cells in rows if is_tabbed else ():
+        if any(re.search(r"\n\S", cell) for cell in cells):
+            raise ValueError(
+                f"{place}: its quote may open a cell of several lines, or be part of the text; "
+                f"save the table as CSV"
+            )
+    return iter(rows)
+
+
+def _read_csv(
+    name: str, text: str, separator: str, quoting: Any
+) -> Iterator[tuple[str, list[str]]]:
+    style = {"skipinitialspace": f"{separator} " in _bare_header(text), "quoting": quoting}
+    reader = csv.reader(lines.split_lines(name, text), delimiter=separator, strict=True, **style)
     usual_limit, number = csv.field_size_limit(lines.MAX_LINE_CHARS), 1
     try:
         for cells in reader:
@@ -193,7 +229,12 @@ def _parquet_records(name: str, data: bytes) -> Records:
         for batch in file.iter_batches(batch_size=256):
             if (size := size + batch.nbytes) > lines.MAX_FILE_BYTES:
                 raise ValueError(f"{name} unpacks past the limit of {lines.MAX_FILE_BYTES:,} bytes")
-            batches.append(batch)
+            # Python's own dates have no nanoseconds.
+            fine = [each for each in batch.schema if getattr(each.type, "unit", None) == "ns"]
+            texts = [
+                each.with_type(pyarrow.string()) if each in fine else each for each in batch.schema
+            ]
+            batches.append(batch.cast(pyarrow.schema(texts)) if fine else batch)
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{name} cannot be read as Parquet: {error}") from None
     records = (record for batch in batches for record in batch.to_pylist(maps_as_pydicts="lossy"))

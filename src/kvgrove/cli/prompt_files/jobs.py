@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -80,14 +81,18 @@ class JobReader:
             record = {key: cell for key, cell in record.items() if cell}
         elif row.format == Format.parquet:
             record = _without_nulls(record)
-        if self.field is not None:
-            record = _with_prompt_from(self.field, record, row)
-        body = _request_body(record)
+        body = _request_body(record) if (self.field or "body.").startswith("body.") else {}
         is_raw = self.raw or settings.is_given(body.get("prompt"))
         body = {_RESPONSES_NAMES.get(key, key): value for key, value in body.items()}
+        if self.field is not None:
+            record = _with_prompt_from(self.field, record, row)
+            is_request = "url" in record or "custom_id" in record
+            body = {k: v for k, v in body.items() if is_request and k not in PROMPT_FORMS}
 
         asked = settings.read_settings(record, row.has_cells, body)
         prompt = _prompt(asked, row)
+        if "prompt_token_ids" in prompt and settings.is_given(mask := record.get("attention_mask")):
+            prompt = _without_padding(prompt["prompt_token_ids"], mask)
         template = _template(asked, prompt)
         if "multi_modal_data" in asked:
             prompt["multi_modal_data"] = asked["multi_modal_data"]
@@ -129,6 +134,8 @@ def _with_prompt_from(field: str, record: dict[str, Any], row: Row) -> dict[str,
         for key, each in record.items()
         if key != path[0] and settings.setting_name(key, row.has_cells) not in PROMPT_FORMS
     }
+    if row.has_cells and path[-1].endswith("ids"):  # elsewhere, [1, 2] may well be text
+        value = settings.parse_cell(field, value)
     return others | {"prompt": value}
 
 
@@ -152,6 +159,13 @@ def _prompt(asked: dict[str, Any], row: Row) -> dict[str, Any]:
         expected = "text, messages or token ids" if form == "prompt" else "a list"
         raise TypeError(f"{form} must be {expected}, got {value!r:.60}")
     return {form: value}
+
+
+def _without_padding(tokens: list[Any], mask: Any) -> dict[str, Any]:
+    mask = settings.parse_cell("attention_mask", mask) if isinstance(mask, str) else mask
+    if not isinstance(mask, list) or len(mask) != len(tokens):
+        raise ValueError(f"attention_mask must be a list of {len(tokens):,}, got {mask!r:.60}")
+    return {"prompt_token_ids": list(compress(tokens, mask))}
 
 
 def _template(asked: dict[str, Any], prompt: dict[str, Any]) -> dict[str, Any]:

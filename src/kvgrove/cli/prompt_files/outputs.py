@@ -123,7 +123,10 @@ def _index_of(place: str, line: Any, jobs: Sequence[Job]) -> int:
                     f"{place}: it belongs to another input, whose prompt {index} is {record!r:.80}"
                 )
             if len(outputs) != (wanted := jobs[index].params.n):
-                raise ValueError(f"{place}: it has n = {len(outputs)}, and this run has {wanted}")
+                raise ValueError(
+                    f"{place}: it has n = {len(outputs)}, and this run has {wanted}; pass that -n, "
+                    f"or --own-key for a key of the row that was not a setting then"
+                )
             return index
     raise ValueError(f"{place}: it is not a result of kvgrove generate")
 

@@ -75,6 +75,8 @@ _BY_LETTERS = {name.replace("_", ""): name for name in (*_APPLIED, *_GROUPS, *_N
 _TEXT = {"prompt", "stop", "system", "reasoning_effort"}
 _TEXT |= {"chat_template", "chat_template_content_format"}
 _FRACTIONS = ("temperature", "top_p")
+_LITERAL_TOKENS = re.compile(r""" '(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" | [\w.+-]+ | \S """, re.X)
+_FLAGS = {field.name for field in fields(SamplingParams) if field.type is bool}
 _LIST_OF_TEXT = re.compile(r"""\[\s*(["'].*["']\s*)?\]""", re.DOTALL)
 
 
@@ -127,11 +129,20 @@ def parse_cell(key: str, text: str) -> Any:
         return json.loads(text.lower() if text.isalpha() else text)
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         if text.startswith(("[", "{")):
-            return ast.literal_eval(text)
+            return ast.literal_eval(_with_commas(text))
     with suppress(ValueError):
         return float(text)
     expected = "valid JSON" if text.startswith(("[", "{")) else "a number, true, false or JSON"
     raise ValueError(f"{key} must be {expected}, got {text!r:.60}")
+
+
+def _with_commas(text: str) -> str:
+    """NumPy prints an array without them, and Python would join the strings of one."""
+    parts: list[str] = []
+    for token in _LITERAL_TOKENS.findall(text):
+        follows_a_value = parts and parts[-1] not in "[{(,:"
+        parts += [",", token] if follows_a_value and token not in "]}),:" else [token]
+    return "".join(parts)
 
 
 def _walk(
@@ -166,11 +177,14 @@ def _typed(key: str, name: str, value: Any, has_cells: bool) -> Any:
     """Tables turn numbers and lists into text, and whole numbers into floats."""
     if isinstance(value, str):
         if name not in _TEXT:
+            value = re.sub(r"^(\s*\d+),(?=0\s*$)", r"\1.", value)  # a decimal comma
             if name in _FRACTIONS:
-                value = re.sub(r"^(\s*\d),(?=\d)", r"\1.", value)  # a decimal comma
+                value = re.sub(r"^(\s*\d),(?=\d)", r"\1.", value)
             elif name == "max_tokens" and re.fullmatch(r"\s*\d+\.000\s*", value):
                 raise ValueError(f"{key} is {value}, which may mean thousands: write no point")
             value = parse_cell(key, value) if value.strip() else None
         elif name == "stop" and has_cells and _LIST_OF_TEXT.fullmatch(value):
             value = parse_cell(key, value)
+    if name in _FLAGS and value in (0, 1):
+        return bool(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
