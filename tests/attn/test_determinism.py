@@ -119,7 +119,7 @@ def test_prefilled_in_chunks_or_decoded(device):
 
 
 def test_the_planner_and_the_kernel_agree_on_longer_segments(kernels, monkeypatch):
-    assert [segments.segment_start(at) for at in (255, 8191, 8703, 16383, 17407)] == [
+    assert [segments.segment_start(at, 256) for at in (255, 8191, 8703, 16383, 17407)] == [
         0,
         7936,
         8192,

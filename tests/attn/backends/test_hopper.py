@@ -15,8 +15,9 @@ from kvgrove.attn.backends import tile_configs
 from kvgrove.attn.plan.plan import unwrap
 from kvgrove.attn.plan.spec import NO_WINDOW, HeadShape, PlanOptions, PlanSpec
 from kvgrove.attn.planning.capacity import Capacity, fixed_layout
+from kvgrove.bench.reference import relative_error
 from kvgrove.runtime import gpu as gpus
-from tests.attn.scenes import Model, make_scene, samples
+from tests.attn.scenes import TOLERANCE, Model, make_scene, samples
 from tests.attn.strategies import any_candidate, ragged_batches
 
 if sys.platform != "linux":
@@ -41,6 +42,7 @@ MODELS = USUAL | {
     "narrow-values": Model((3, 1), 192, dtype=BF16, v_dim=128, fp8=E5M2),
     "wide-values": Model(dim=40, v_dim=200),
     "mla-odd": Model((20, 1), 320, dtype=BF16, rope=32, fp8=E4M3, window=200, sinks=True),
+    "wide-deterministic": Model((4, 2), 256, dtype=BF16, fp8=E4M3, deterministic=True),
     "deterministic": Model(fp8=E4M3, softcap=30.0, sinks=True, window=900, deterministic=True),
 }
 every_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
@@ -196,6 +198,50 @@ def test_a_poisoned_row_changes_no_bit_of_the_others_even_in_place(gpu, name, po
     assert torch.equal(out[healthy], expected[healthy])
     assert torch.equal(lse[healthy], expected_lse[healthy])
     assert not out[~healthy].isfinite().all(2).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "fp8", "mla", "gemma", "deterministic"])
+@pytest.mark.parametrize("cache", ["k", "v"])
+def test_a_nan_in_a_prompt_changes_no_bit_of_the_queries_before_it(gpu, name, cache):
+    model = MODELS[name]
+    scene = make_scene([range(80)], [1200], [300], gpu, model)
+    plan = scene.plan()
+    expected, expected_lse = scene.check(plan)
+    getattr(scene, cache)[divmod(1105, model.block_size)] = torch.nan
+    out, lse = scene.run(plan)
+    assert torch.equal(out[:205], expected[:205])
+    assert torch.equal(lse[:205], expected_lse[:205])
+    assert out[205:270].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "fp8", "gemma", "mla"])
+@pytest.mark.parametrize("slope", [-0.1, 0.01, 0.1])
+def test_logits_that_climb_or_fall_along_the_row(gpu, name, slope):
+    """The running maximum lags behind small rises, and must still follow large ones."""
+    model = replace(MODELS[name], window=None, softcap=None, fp8=None)
+    scene = make_scene([range(1024 // model.block_size)], [1024], [40], gpu, model)
+    ramp = slope * torch.arange(1024, device=gpu).view(-1, model.block_size, 1)
+    scene.q[..., -1], scene.k[: len(ramp), ..., -1] = model.dim**0.5, ramp
+    (out, lse), (exact, exact_lse) = scene.run(), scene.exact()
+    assert relative_error(out, exact) <= TOLERANCE[model.dtype]
+    torch.testing.assert_close(lse.double(), exact_lse, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["narrow-values", "mla-odd", "wide-deterministic"])
+def test_bfloat16_queries_keep_their_range_beside_an_fp8_cache(gpu, name):
+    scene = make_scene(*samples(256, [9, 70, 3]), 2, gpu, MODELS[name])
+    scene.q[0] *= 2**-20
+    scene.q[1] = 0
+    expected = scene.check()
+    for factor in (2.0**40, 2.0**-40):
+        moved = replace(scene, q=scene.q * factor)
+        results = moved.run(k_scale=scene.options["k_scale"] / factor)
+        rescaled = results[0] * (factor if scene.model.rope else 1)  # MLA's one scale is V's too
+        assert torch.equal(rescaled, expected[0])
+        assert torch.equal(results[1], expected[1])
 
 
 @pytest.mark.gpu

@@ -39,6 +39,11 @@ class HeadShape(NamedTuple):
         return MAX_LATENT_DIM + MAX_ROPE_DIM if self.latent else padded_width(self.head_dim)
 
     @property
+    def segment_tokens(self) -> int:
+        """In the shortest of deterministic mode's segments. A wide result is slow to fold."""
+        return 256 if self.head_dim <= 128 else 512
+
+    @property
     def token_bytes(self) -> int:
         """In a 16-bit cache."""
         return (2 if self.latent else 4) * self.kv_heads * self.head_dim

@@ -41,7 +41,6 @@ KV_TILE_BLOCKS = 2
 MAX_TILE_QUERIES = 255
 
 # In deterministic mode, results are folded at the starts of segments: see `segments.py`.
-SEGMENT_TOKENS = 256
 SEGMENT_BITS = 5  # a segment starts at a position with no more significant bits than these
 
 UNUSED = 2**30 - 1  # what the host leaves in words that mean nothing: an index into no table

@@ -116,7 +116,8 @@ def cost_model(
 ConfigRecord = Any  # a tile config's sizes, and the fields of its `CostModel`
 # Numba takes in an array of records far sooner than named tuples.
 _FIELDS = np.dtype(
-    [("number", int), ("block_n", int), ("kv_tile_width", int), *CostModel.__annotations__.items()]
+    [(name, int) for name in ("number", "block_n", "kv_tile_width", "segment_tokens")]
+    + [*CostModel.__annotations__.items()]
 )
 _UNTIMED = CostModel._make(0 for _ in CostModel._fields)
 
@@ -128,10 +129,10 @@ class ConfigTable(NamedTuple):
 
 def tabulate(specs: tuple[PlanSpec, ...], gpu: Gpu | None) -> ConfigTable:
     """The first spec has the wide tile config, and any second one the narrow."""
-    records = [
-        (number, spec.config.block_n, spec.kv_tile_width, *_any_cost(spec.config, spec.heads, gpu))
-        for number, spec in enumerate(specs)
-    ]
+    records = []
+    for number, spec in enumerate(specs):
+        sizes = (spec.config.block_n, spec.kv_tile_width, spec.heads.segment_tokens)
+        records.append((number, *sizes, *_any_cost(spec.config, spec.heads, gpu)))
     return ConfigTable(specs, np.array(records, _FIELDS))
 
 

@@ -10,13 +10,10 @@ from kvgrove.attn.plan.spec import HOPPER_ITERATION_TOKENS, HeadShape, PlanOptio
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.gpu import Gpu
 
-_FOLDED_DIM = 128  # the widest accumulator that it can hold twice, for deterministic mode
-
 
 def tile_configs(heads: HeadShape, options: PlanOptions, gpu: Gpu | None) -> tuple[TileConfig, ...]:
     aligned = heads.head_dim % 8 == heads.block_size % 8 == 0
-    folds = heads.head_dim <= _FOLDED_DIM or not options.deterministic
-    if not (gpu and gpu.hopper and aligned and folds):
+    if not (gpu and gpu.hopper and aligned):
         return ()
     # Shorter KV tiles share more, but which of them make an iteration depends on the batch.
     block_n = HOPPER_ITERATION_TOKENS // (1 if options.deterministic else 2)
@@ -25,12 +22,10 @@ def tile_configs(heads: HeadShape, options: PlanOptions, gpu: Gpu | None) -> tup
 
 def supports(args: AttentionArgs, plan: PlanData) -> bool:
     """A plan knows nothing of dtypes and strides, so its own plans may be beyond the kernel."""
-    (heads, options, config), q = plan.spec, args.q
+    (heads, _, config), q = plan.spec, args.q
     if not (config.hopper and q.is_cuda and q.itemsize == 2 and uses_triton(q.device)):
         return False
     if len(caches := args.caches) < 2 or heads.latent != args.mla:
-        return False
-    if options.deterministic and caches[1].shape[3] > _FOLDED_DIM:
         return False
     return all(
         cache.numel() and cache.shape[3] % 8 == 0 and is_aligned(cache) and all(byte_strides(cache))

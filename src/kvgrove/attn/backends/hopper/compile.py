@@ -19,7 +19,7 @@ Arguments = driver.read_struct(_SOURCE.with_name("arguments.cuh"), "Arguments")
 _CHUNK = 64  # shared memory holds squares of 16-bit values with this side
 _CHUNK_BYTES = 2 * _CHUNK**2
 _SHARED_BYTES = 227 * 1024
-_BYTES_IN_FLIGHT = 128 * 1024  # with more, memory serves the multiprocessors less evenly
+_RING_BYTES = 128 * 1024  # of the caches, in all stages: more gains nothing
 _THREADS = 384
 _REGISTERS = 168  # that each starts with
 MERGE_THREADS = 128
@@ -48,9 +48,9 @@ def constants(variant: Variant) -> dict[str, int]:
     latent = heads.latent
     chunks = [-(-width // _CHUNK) for width in (MAX_LATENT_DIM if latent else first, second)]
     query_chunks = sum(chunks) if latent else 2 * chunks[0]
-    others = query_chunks * _CHUNK_BYTES + (10240 if latent else 0) + 512  # an exchange; barriers
+    others = query_chunks * _CHUNK_BYTES + (10240 if latent else 0) + 640  # an exchange; barriers
     stage_bytes = sum(chunks) * _CHUNK_BYTES
-    most_stages = _BYTES_IN_FLIGHT // (stage_bytes * stored.itemsize // 2)
+    most_stages = _RING_BYTES // (stage_bytes * stored.itemsize // 2)
     stages = min((_SHARED_BYTES - others) // stage_bytes, max(most_stages, 2), 8)
     v_dim = first if latent else second
     return {
@@ -68,6 +68,7 @@ def constants(variant: Variant) -> dict[str, int]:
         "SINKS_ARE_FLOAT16": sinks == torch.float16,
         "WINDOWED": options.window < NO_WINDOW,
         "DETERMINISTIC": options.deterministic,
+        "SEGMENT_TOKENS": heads.segment_tokens,
         "BLOCK_M": config.block_m,
         "HEADS_PER_CTA": config.heads_per_cta(heads),
         "CTAS_PER_GROUP": config.ctas_per_group(heads),
@@ -92,7 +93,7 @@ def constants(variant: Variant) -> dict[str, int]:
 def build(variant: Variant) -> nvrtc.Binary:
     formats = {name: n for name, n in vars(tables).items() if name.isupper()}
     lines = [f"constexpr int {name} = {n:d};" for name, n in (constants(variant) | formats).items()]
-    lines.append(f'#define ELEMENT "{"bf16" if variant.dtype == torch.bfloat16 else "f16"}"')
+    lines.append(f'#define ELEMENT "{"bf16" if variant.stored == torch.bfloat16 else "f16"}"')
     lines.append(f'#define FP8_FORMAT "{FP8_NAMES.get(variant.stored, "e4m3")}"')
     return nvrtc.compile_source(_SOURCE, {"constants.cuh": "\n".join(lines)}, "sm_90a")
 

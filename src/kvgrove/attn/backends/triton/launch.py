@@ -53,6 +53,7 @@ class Constants(NamedTuple):
     capped: bool
     windowed: bool
     deterministic: bool
+    segment_tokens: int
     fixed: bool  # whether CTAs follow work lists and trust no index, as in a fixed launch
     sliced: bool  # whether several CTAs share a query tile
     block_m: int
@@ -213,6 +214,7 @@ def _configure(
         capped=capped,
         windowed=options.window < NO_WINDOW,
         deterministic=bool(options.deterministic),
+        segment_tokens=heads.segment_tokens,
         fixed=bool(fixed or config.hopper),
         sliced=bool(config.hopper),
         block_m=NARROW_BLOCK_M if config.hopper else config.block_m,

@@ -67,6 +67,7 @@ class Constants(NamedTuple):
     persistent: bool
     block_size: int
     anchor_tokens: int
+    segment_tokens: int
     block_n: int
     fragment_tokens: int
     kv_tile_width: int
@@ -164,6 +165,7 @@ def _configure(spec: PlanSpec, gpu: Gpu) -> Constants:
         **cost_model(config, heads, gpu)._asdict(),
         block_size=heads.block_size,
         anchor_tokens=options.anchor_tokens(heads.block_size),
+        segment_tokens=heads.segment_tokens,
         block_n=config.block_n,
         fragment_tokens=fragment_tokens(config.block_n, heads.block_size),
         kv_tile_width=spec.kv_tile_width,

@@ -12,7 +12,6 @@ from kvgrove.attn.planning.device import scratch
 from kvgrove.attn.planning.device.balance import predict, predict_merge
 from kvgrove.attn.planning.device.scratch import CHUNK, at, planning_kernel, read
 
-_SHORTEST = fields.SEGMENT_TOKENS
 _PER_DOUBLING = tl.constexpr(2 ** (fields.SEGMENT_BITS.value - 1))
 
 
@@ -31,8 +30,8 @@ def choose_segments(
     items, partials, work, _, longest = _count(rows, count, C, False)
     wins = (items > 0) & (partials <= budget)
     if wins:
-        last, waves = _segment(longest - 1), tl.cdiv(items, C.workers)
-        widest = (_segment_start(last + 1) - _segment_start(last)) // C.block_n
+        last, waves = _segment(longest - 1, C), tl.cdiv(items, C.workers)
+        widest = (_segment_start(last + 1, C) - _segment_start(last, C)) // C.block_n
         busiest = tl.maximum(waves * work / items, widest.to(tl.float32)) + waves * C.overhead
         time = predict(plan_ptr, busiest, tl.minimum(items, C.workers), C)
         wins = time + predict_merge(partials, last + 1, C) < tl.load(time_ptr)
@@ -55,8 +54,8 @@ def _count(rows: tl.tuple, count: tl.tensor, C: tl.constexpr, STORE: tl.constexp
         queries = read(rows, scratch.ROW_FIRST_QUERY, row + 1, valid)
         queries -= read(rows, scratch.ROW_FIRST_QUERY, row, valid)
         own = tl.cdiv(length, C.block_n) - own_start // C.block_n
-        own_items = q_tiles.to(tl.int64) * _segments(own_start, length)
-        sources = queries.to(tl.int64) * tl.maximum(_segments(start, length), 1)
+        own_items = q_tiles.to(tl.int64) * _segments(own_start, length, C)
+        sources = queries.to(tl.int64) * tl.maximum(_segments(start, length, C), 1)
         if STORE:
             reuse_start = read(rows, scratch.ROW_REUSE_START, row, valid)
             reuse_stop = tl.maximum(own_start // C.block_n, reuse_start)
@@ -92,7 +91,7 @@ def _own_part(rows: tl.tuple, row: tl.tensor, valid: tl.tensor, C: tl.constexpr)
     tile_start = read(rows, scratch.ROW_TILE_START, row, valid)
     tile_stop = read(rows, scratch.ROW_TILE_STOP, row, valid)
     reuse_stop = read(rows, scratch.ROW_REUSE_STOP, row, valid & (row > tile_start))
-    own_start = tl.maximum(_segment_start(_segment(reuse_stop * C.block_n)), start)
+    own_start = tl.maximum(_segment_start(_segment(reuse_stop * C.block_n, C), C), start)
     queries = read(rows, scratch.ROW_FIRST_QUERY, tile_stop, valid)
     queries -= read(rows, scratch.ROW_FIRST_QUERY, tile_start, valid)
     length = read(rows, scratch.ROW_LENGTH, row, valid)
@@ -120,12 +119,12 @@ def write_segments(
     if (row >= count) | (items == 0):
         return
     if tl.program_id(1) == 0:
-        _write_merges(rows, row, plan_ptr + queries_at, plan_ptr + merges_at)
+        _write_merges(rows, row, plan_ptr + queries_at, plan_ptr + merges_at, C)
         for idle in range(items + row, C.workers, count):
             _write_item(plan_ptr, idle, (0, 0, 0, 0, 0, -1), -1)
 
     _start, length, own_start, q_tiles = _own_part(rows, row, row < count, C)
-    segments = _segments(own_start, length)
+    segments = _segments(own_start, length, C)
     tile_start = tl.load(at(rows, scratch.ROW_TILE_START, row))
     tile_stop = tl.load(at(rows, scratch.ROW_TILE_STOP, row))
     tile_end = tl.load(at(rows, scratch.ROW_FIRST_QUERY, tile_stop))
@@ -133,10 +132,10 @@ def write_segments(
     start = tl.load(at(rows, scratch.ROW_FIRST_QUERY, row)) - tile_query
     kv_tile_zero = tl.load(at(rows, scratch.ROW_FIRST_KV_TILE, row)) - own_start // C.block_n
     for number in range(tl.program_id(1), q_tiles * segments, tl.num_programs(1)):
-        segment = _segment(own_start) + number // q_tiles
+        segment = _segment(own_start, C) + number // q_tiles
         query = tile_query + number % q_tiles * C.queries_per_tile
-        first = kv_tile_zero + tl.maximum(_segment_start(segment), own_start) // C.block_n
-        end = kv_tile_zero + tl.cdiv(tl.minimum(_segment_start(segment + 1), length), C.block_n)
+        first = kv_tile_zero + tl.maximum(_segment_start(segment, C), own_start) // C.block_n
+        end = kv_tile_zero + tl.cdiv(tl.minimum(_segment_start(segment + 1, C), length), C.block_n)
         stop = 0
         for base in range(first, end, CHUNK):
             kv_tile = tl.minimum(base + tl.arange(0, CHUNK), end - 1)
@@ -151,7 +150,7 @@ def write_segments(
         offset = tl.arange(0, C.padded_queries)
         each = query + tl.minimum(start + offset, stop - 1)
         owner = scratch.search(rows, scratch.ROW_FIRST_QUERY, count - 1, each)
-        source, first_segment, _ = _sources(rows, owner, each)
+        source, first_segment, _ = _sources(rows, owner, each, C)
         source += sources_at + segment - first_segment
         tl.store(plan_ptr + source, partial + offset, mask=start + offset < stop)
 
@@ -174,12 +173,12 @@ def _write_item(
 
 @triton.jit
 def _write_merges(
-    rows: tl.tuple, row: tl.tensor, queries_ptr: tl.tensor, merges_ptr: tl.tensor
+    rows: tl.tuple, row: tl.tensor, queries_ptr: tl.tensor, merges_ptr: tl.tensor, C: tl.constexpr
 ) -> None:
     end = tl.load(at(rows, scratch.ROW_FIRST_QUERY, row + 1))
     for base in range(tl.load(at(rows, scratch.ROW_FIRST_QUERY, row)), end, CHUNK):
         query = base + tl.arange(0, CHUNK)
-        first, _, count = _sources(rows, row, query)
+        first, _, count = _sources(rows, row, query, C)
         valid, entry = query < end, merges_ptr + query * fields.MERGE_WIDTH
         token = tl.load(queries_ptr + query * fields.QUERY_WIDTH + fields.QUERY_TOKEN, mask=valid)
         tl.store(entry + fields.MERGE_TOKEN, token, mask=valid)
@@ -188,34 +187,34 @@ def _write_merges(
 
 
 @triton.jit
-def _sources(rows: tl.tuple, row: tl.tensor, query: tl.tensor) -> tl.tuple:
+def _sources(rows: tl.tuple, row: tl.tensor, query: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """Where the partials of a query of `row` are listed, the first one's segment, and how many."""
     start = tl.load(at(rows, scratch.ROW_START, row))
-    count = _segments(start, tl.load(at(rows, scratch.ROW_LENGTH, row)))
+    count = _segments(start, tl.load(at(rows, scratch.ROW_LENGTH, row)), C)
     earlier = query - tl.load(at(rows, scratch.ROW_FIRST_QUERY, row))
     return (
         tl.load(at(rows, scratch.ROW_FIRST_SOURCE, row)) + earlier * count,
-        _segment(start),
+        _segment(start, C),
         count,
     )
 
 
 @triton.jit
-def _segments(start: tl.tensor, stop: tl.tensor) -> tl.tensor:
+def _segments(start: tl.tensor, stop: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """How many the positions start:stop touch."""
-    return tl.where(start < stop, _segment(stop - 1) - _segment(start) + 1, 0)
+    return tl.where(start < stop, _segment(stop - 1, C) - _segment(start, C) + 1, 0)
 
 
 @triton.jit
-def _segment(position: tl.tensor) -> tl.tensor:
+def _segment(position: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The number of the segment that holds `position`."""
-    shortest = tl.maximum(position, 0) // _SHORTEST
+    shortest = tl.maximum(position, 0) // C.segment_tokens
     log2 = (shortest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
     doublings = tl.maximum(log2 + 1 - fields.SEGMENT_BITS, 0)
     return doublings * _PER_DOUBLING + (shortest >> doublings)
 
 
 @triton.jit
-def _segment_start(segment: tl.tensor) -> tl.tensor:
+def _segment_start(segment: tl.tensor, C: tl.constexpr) -> tl.tensor:
     doublings = tl.maximum(segment // _PER_DOUBLING - 1, 0)
-    return (segment - doublings * _PER_DOUBLING << doublings) * _SHORTEST
+    return (segment - doublings * _PER_DOUBLING << doublings) * C.segment_tokens

@@ -1,5 +1,6 @@
 """Sorts the rows by their blocks, and finds what each shares with the one before."""
 
+import triton
 import triton.language as tl
 
 from kvgrove.attn.plan import fields
@@ -86,6 +87,13 @@ def rank_rows(
         return
     first_column = own_anchor * (C.anchor_tokens // C.block_size)
     others = (count - tl.where(2 * own < count, 0, 1)) // 2  # the next so many, round the end
+    # Most pairs part at one column, say after a system prompt. With many rows, try that first.
+    mine_ptr, guess = table_ptr + own * row_stride, -1
+    if others > CHUNK // 2:
+        far = (own + others) % count
+        both = tl.minimum(own_length, tl.load(at(rows, scratch.GIVEN_LENGTH, far)))
+        pair = (mine_ptr, table_ptr + far * row_stride)
+        guess = _common_tokens(pair, first_column, both, C) // C.block_size
     rank = 0
     for base in range(0, others, CHUNK):
         valid = base + tl.arange(0, CHUNK) < others
@@ -97,18 +105,43 @@ def rank_rows(
         low = first_column + tl.full([CHUNK], 0, tl.int32)
         high = tl.cdiv(tl.minimum(length, own_length), C.block_size)
         high = tl.where(anchor == own_anchor, high, 0)
+        pair, search = (mine_ptr, table_ptr + other * row_stride), (low, high, before)
+        if guess >= 0:
+            search = _probe(pair, low * 0 + guess, search)
+            search = _probe(pair, low * 0 + guess - 1, search)
         left = tl.cdiv(own_length, C.block_size) - first_column
         while left > 0:
-            middle, searching = (low + high) // 2, low < high
-            mine = tl.load(table_ptr + own * row_stride + middle, mask=searching, other=0)
-            theirs = tl.load(table_ptr + other * row_stride + middle, mask=searching, other=0)
-            before = tl.where(mine == theirs, before, theirs < mine)
-            low = tl.where(mine == theirs, middle + 1, low)
-            high = tl.where(mine == theirs, high, middle)
+            search = _probe(pair, (search[0] + search[1]) // 2, search)
             left //= 2
+        before = search[2]
         rank += tl.sum((before & valid).to(tl.int32))
         tl.atomic_add(at(rows, scratch.GIVEN_RANK, other), 1, mask=~before & valid, sem="relaxed")
     tl.atomic_add(at(rows, scratch.GIVEN_RANK, own), rank, sem="relaxed")
+
+
+@triton.jit
+def _probe(pair: tl.tuple, column: tl.tensor, search: tl.tuple) -> tl.tuple:
+    """Narrows the columns low:high in which two rows part, and notes if the second sorts first."""
+    low, high, before = search
+    inside = (low <= column) & (column < high)
+    mine = tl.load(pair[0] + column, mask=inside, other=0)
+    theirs = tl.load(pair[1] + column, mask=inside, other=0)
+    same = mine == theirs
+    low = tl.where(same & inside, column + 1, low)
+    return low, tl.where(same, high, column), tl.where(same, before, theirs < mine)
+
+
+@triton.jit
+def _common_tokens(pair: tl.tuple, done: tl.tensor, most: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The first position at which two rows differ, from column `done` on, or else `most`."""
+    while done * C.block_size < most:
+        column = done + tl.arange(0, CHUNK)
+        both = column < tl.cdiv(most, C.block_size)
+        mine = tl.load(pair[0] + column, mask=both, other=0)
+        theirs = tl.load(pair[1] + column, mask=both, other=0)
+        most = tl.min(tl.where(mine == theirs, most, column * C.block_size))
+        done += CHUNK
+    return most
 
 
 @planning_kernel
@@ -142,14 +175,8 @@ def scatter_rows(
     previous_start = tl.load(at(rows, scratch.GIVEN_START, previous))
     common_start = tl.maximum(start, previous_start)
     shared = tl.minimum(length, read(rows, scratch.GIVEN_LENGTH, previous, index > 0))
-    done = common_start // C.block_size
-    while done * C.block_size < shared:
-        column = done + tl.arange(0, CHUNK)
-        both = column < tl.cdiv(shared, C.block_size)
-        mine = tl.load(table_ptr + own * row_stride + column, mask=both, other=0)
-        theirs = tl.load(table_ptr + previous * row_stride + column, mask=both, other=0)
-        shared = tl.min(tl.where(mine == theirs, shared, column * C.block_size))
-        done += CHUNK
+    pair = (table_ptr + own * row_stride, table_ptr + previous * row_stride)
+    shared = _common_tokens(pair, common_start // C.block_size, shared, C)
 
     first_tile, reuse_stop = start // C.block_n, shared // C.block_n
     reuse_start = tl.where(previous_start > start, tl.cdiv(previous_start, C.block_n), first_tile)

@@ -107,13 +107,13 @@ def _balance_segments(
     """Add two candidates: every query tile split into segments, and only the long ones."""
     forest, queries, block_size, options = batch
     block_n, budget = config.block_n, partial_budget(config, options)
-    trimmed = whole_segments(ranges, block_n)
+    trimmed = whole_segments(ranges, config)
     tiling = cut_q_tiles(queries, trimmed, block_n, config.queries_per_tile, False)
     kv_tiles = np.empty((tiling.kv_tiles, config.kv_tile_width), np.int32)
     write_kv_tiles(kv_tiles, table, forest, queries.firsts, tiling, block_size)
     for longest in (0, tiling.work // config.workers):
         items, partials, deepest = split_at_segments(
-            tiling.q_tiles, kv_tiles, block_n, longest, budget
+            tiling.q_tiles, kv_tiles, config, longest, budget
         )
         if 0 < partials <= budget:
             schedule, busiest, _, _ = balance_q_tiles(items, config.workers, NEVER, config)

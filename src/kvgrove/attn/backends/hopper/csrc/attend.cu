@@ -19,25 +19,30 @@
 #include "loaders.cuh"
 #include "softmax.cuh"
 #include "mask.cuh"
+#include "scrub.cuh"
+#include "queries.cuh"
 #include "epilogue.cuh"
 #include "exchange.cuh"
+#include "mainloop.cuh"
 #include "consumers.cuh"
 #include "merge.cuh"
 
-// The first warpgroup gives the consumers registers: more if the accumulator is wide or held twice.
-constexpr int PRODUCER_REGISTERS = ACC_CHUNKS <= 2 && !DETERMINISTIC ? 56 : 40;
+// The first warpgroup gives the consumers registers: more if they have much to hold.
+constexpr bool CONSUMERS_ARE_SHORT = DETERMINISTIC || (!LATENT && ACC_CHUNKS > (FP8 ? 2 : 1));
+constexpr int PRODUCER_REGISTERS = CONSUMERS_ARE_SHORT ? 40 : 56;
 constexpr int CONSUMER_REGISTERS = (3 * REGISTERS - PRODUCER_REGISTERS) / 2 / 8 * 8;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attend_items(const __grid_constant__ Arguments a) {
   if (threadIdx.x == 0) {
-    for (Stage stage; stage.phase == 0; stage.advance()) {
-      if (FP8) stage.full().init(LOADER_THREADS);
-      stage.tma_done().init(2);
-      stage.empty().init(CONSUMER_THREADS);
-    }
-    QBuffer().full().init(LOADER_THREADS);
-    QBuffer().empty().init(CONSUMER_THREADS);
+    for (Stage stage; stage.phase() == 0; stage.advance())
+      for (int cache = K; cache <= V; ++cache) {
+        if (FP8) stage.full(cache).init(LOADER_THREADS);
+        stage.tma_done(cache).init(1);
+        stage.empty(cache).init(CONSUMER_THREADS);
+      }
+    QBuffer::full().init(LOADER_THREADS);
+    QBuffer::empty().init(CONSUMER_THREADS);
     fence_proxy_async();
   }
   __syncthreads();
@@ -45,8 +50,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0);
   if (warp < 4) {
     warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
-    if (warp == 0) run_producer<0, FIRST_CHUNKS>(a, a.first_map);
-    else if (warp == 1) run_producer<FIRST_CHUNKS, SECOND_CHUNKS>(a, a.second_map);
+    if (warp == 0) run_producer<K, 0, FIRST_CHUNKS>(a, a.first_map);
+    else if (warp == 1) run_producer<V, FIRST_CHUNKS, SECOND_CHUNKS>(a, a.second_map);
     else run_loader(a);
   } else {
     warpgroup_reg_alloc<CONSUMER_REGISTERS>();

@@ -3,14 +3,14 @@
 inline float load_sink(const Arguments& a, int head) {
   if constexpr (SINK_BITS == 32) return static_cast<const float*>(a.sinks)[head];
   u32 bits = static_cast<const unsigned short*>(a.sinks)[head];
-  return SINKS_ARE_FLOAT16 ? from_float16(bits) : __uint_as_float(bits << 16);
+  return SINKS_ARE_FLOAT16 ? from_float16(bits) : from_bfloat16(bits);
 }
 
 // Stores the LSE, and returns the factor that normalises `acc`. With no keys, the LSE is -inf or
 // the sink.
 inline float finalize(const Arguments& a, int token, int head, float row_max, float row_sum,
                       bool writes_lse) {
-  float norm = a.cache_scale(1, head / GROUP);
+  float norm = a.cache_scale(V, head / GROUP);
   if constexpr (SINK_BITS > 0) {
     float sink = load_sink(a, head) * LOG2_E, new_max = fmaxf(row_max, sink);
     float rescale = exp2_fast(row_max - new_max);
@@ -32,17 +32,11 @@ struct Partial {
   float& row_sum(int head) const { return at[Q_HEADS * (V_DIM + 1) + head]; }
 };
 
-struct OutputRow {
-  int index = -1;  // of a token if the work item is final, or else of a partial
-  int head = 0;
-
-  static OutputRow of(const WorkItem& item, QRow row) {
-    int partial = item.first_partial + row.query;
-    return {item.is_final ? item.query_field(row.query, QUERY_TOKEN) : partial, row.head};
-  }
-
-  bool is_valid() const { return index >= 0; }
-};
+// Where a row's result goes: a token if the work item is final, or else a partial. Or -1.
+inline int output_index(const WorkItem& item, QRow row) {
+  if (!row.valid) return -1;
+  return item.is_final ? item.query_field(row.query, QUERY_TOKEN) : item.first_partial + row.query;
+}
 
 // Transposes the 4 x 4 words that four lanes hold, so that each can store 16 bytes.
 inline uint4 quad_transpose(uint4 v) {
@@ -55,31 +49,31 @@ inline uint4 quad_transpose(uint4 v) {
   return v;
 }
 
-// The `row_sum` must have been reduced.
+// The stats must have been reduced.
 template <int FIRST_COLUMN>
-__forceinline__ void store_row(const Arguments& a, const WorkItem& item, OutputRow output,
+__forceinline__ void store_row(const Arguments& a, const WorkItem& item, int index, int head,
                                Softmax& state, int row) {
-  auto [index, head] = output;
   bool leader = FIRST_COLUMN == 0 && threadIdx.x % 4 == 0;
   auto acc = [&](int i) { return state.acc[i / 16].at(row, i % 16); };
 
   if (!item.is_final) {
-    if (!output.is_valid()) return;
+    if (index < 0) return;
     Partial to(a, index);
     float* columns = to.acc(head) + Acc::first_column();
 #pragma unroll
     for (int i = 0; i < 16 * ACC_CHUNKS; i += 2)
       if (int column = FIRST_COLUMN + Acc::column(i); column < V_DIM)
         *reinterpret_cast<float2*>(columns + column) = {acc(i), acc(i + 1)};
-    if (leader) to.row_max(head) = state.row_max[row], to.row_sum(head) = state.row_sum[row];
+    if (leader) to.row_max(head) = state.stats.max[row], to.row_sum(head) = state.stats.sum[row];
     return;
   }
 
   // A plan that only the GPU has seen may name tokens that q lacks.
-  bool valid = output.is_valid() && index < a.tokens;
+  bool valid = index >= 0 && index < a.tokens;
   if (!__any_sync(FULL_MASK, valid)) return;
-  float norm = finalize(a, index, head, state.row_max[row], state.row_sum[row], leader && valid);
-  auto pair = [&](int i) { return pack(acc(i) * norm, acc(i + 1) * norm); };
+  float norm =
+      finalize(a, index, head, state.stats.max[row], state.stats.sum[row], leader && valid);
+  auto pair = [&](int i) { return pack<BFLOAT16>(acc(i) * norm, acc(i + 1) * norm); };
   int first = threadIdx.x % 4 * 8;
   short* out = a.out().at(index, head) + first;
 #pragma unroll

@@ -24,12 +24,13 @@ inline void exchange_probs(Probs& probs, Softmax& state) {
   to_words(state.rescale, rescale.x, rescale.y);
   exchange<SENDS>(probs.regs[0], probs.regs[1], probs.regs[2], probs.regs[3], rescale);
   from_words(state.rescale, rescale.x, rescale.y);
+  if constexpr (!SENDS) state.rescale_acc();
 }
 
 template <bool SENDS>
-inline void exchange_row_stats(Softmax& state) {
+inline void exchange_row_stats(RowStats& stats) {
   uint4 words;
-  to_words(state.row_max, words.x, words.y), to_words(state.row_sum, words.z, words.w);
+  to_words(stats.max, words.x, words.y), to_words(stats.sum, words.z, words.w);
   exchange<SENDS>(words);
-  from_words(state.row_max, words.x, words.y), from_words(state.row_sum, words.z, words.w);
+  from_words(stats.max, words.x, words.y), from_words(stats.sum, words.z, words.w);
 }

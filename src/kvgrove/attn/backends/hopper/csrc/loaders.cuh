@@ -40,7 +40,9 @@ struct QLoader {
 
 // Upcasts one cache's part of a stage in place. Sixteen threads take each row of a TMA box.
 template <int CHUNKS>
-inline void upcast_chunks(u32 chunks) {
+inline void upcast_cache(Stage stage, int cache, u32 chunks) {
+  stage.wait_empty(cache);  // which the next wait implies, but racecheck cannot follow TMA
+  stage.wait_landed(cache);
   constexpr int ROWS = LOADER_THREADS / 16, UNROLL = 8;
   int first_row = threadIdx.x % LOADER_THREADS / 16, vec = threadIdx.x % 16;
   auto offset = [&](int i, int vec) {
@@ -57,10 +59,14 @@ inline void upcast_chunks(u32 chunks) {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < UNROLL; ++i)
-        if (auto [x, y] = fp8[i]; chunk + 1 < CHUNKS || vec < 8)
+        if (chunk + 1 < CHUNKS || vec < 8) {
+          uint2 low = upcast(fp8[i].x), high = upcast(fp8[i].y);
           st_shared_v4(chunks + chunk * CHUNK_BYTES + offset(first + i, vec),
-                       {upcast(x), upcast(x >> 16), upcast(y), upcast(y >> 16)});
+                       {low.x, low.y, high.x, high.y});
+        }
     }
+  fence_proxy_async();
+  stage.full(cache).arrive();
 }
 
 inline void run_loader(const Arguments& a) {
@@ -70,8 +76,7 @@ inline void run_loader(const Arguments& a) {
   for_each_item(a, [&](const WorkItem& item) {
     QLoader<0, FIRST_CHUNKS, K_DIM> q(a, a.q(), item);
     QLoader<FIRST_CHUNKS, SECOND_CHUNKS, PE_DIM> q_pe(a, a.q_pe(), item);
-    griddep_wait();
-    griddep_launch_dependents();
+    if (!started) griddep_wait(), griddep_launch_dependents();
     q_buffer.wait_empty();
     q.issue(a.q());
     if constexpr (LATENT) q_pe.issue(a.q_pe());
@@ -83,12 +88,8 @@ inline void run_loader(const Arguments& a) {
     q_buffer.advance();
 
     for (int i = 0; FP8 && i < item.iterations(); ++i, stage.advance()) {
-      stage.wait_empty();  // which the next wait implies, but racecheck cannot follow TMA
-      stage.tma_done().wait(stage.phase);
-      upcast_chunks<FIRST_CHUNKS>(stage.chunk(0));
-      upcast_chunks<SECOND_CHUNKS>(stage.chunk(FIRST_CHUNKS));
-      fence_proxy_async();
-      stage.full().arrive();
+      upcast_cache<FIRST_CHUNKS>(stage, K, stage.chunk(0));
+      upcast_cache<SECOND_CHUNKS>(stage, V, stage.chunk(FIRST_CHUNKS));
     }
     return false;
   });

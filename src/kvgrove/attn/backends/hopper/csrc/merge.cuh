@@ -50,7 +50,8 @@ struct MergeState {
   void store(const Arguments& a, int token) const {
     if (token >= a.tokens || column >= V_DIM) return;
     float norm = finalize(a, token, head, row_max, row_sum, column == 0);
-    uint2 four = {pack(acc.x * norm, acc.y * norm), pack(acc.z * norm, acc.w * norm)};
+    uint2 four = {pack<BFLOAT16>(acc.x * norm, acc.y * norm),
+                  pack<BFLOAT16>(acc.z * norm, acc.w * norm)};
     *reinterpret_cast<uint2*>(a.out().at(token, head) + column) = four;
   }
 };

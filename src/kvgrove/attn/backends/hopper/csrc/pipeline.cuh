@@ -10,15 +10,20 @@ constexpr int STAGE_CHUNKS = FIRST_CHUNKS + SECOND_CHUNKS;
 constexpr int QK_CHUNKS = LATENT ? STAGE_CHUNKS : FIRST_CHUNKS;
 constexpr int ACC_CHUNKS = LATENT ? FIRST_CHUNKS / 2 : SECOND_CHUNKS;  // of one warpgroup
 
-// Named barriers. The last two have an id for each consumer warpgroup.
-constexpr int BAR_CTA = 0, BAR_CONSUMERS = 1, BAR_Q_FIRST = 2, BAR_WARPGROUP = 3, BAR_PINGPONG = 5;
+constexpr int K = 0, V = 1;  // the caches: for MLA, the latent and the rotary part
+
+// The first row of Q that a consumer warpgroup has.
+inline int first_m(int warpgroup) { return LATENT ? 0 : warpgroup * CHUNK; }
+
+// Named barriers. The last has an id for each consumer warpgroup.
+constexpr int BAR_CTA = 0, BAR_CONSUMERS = 1, BAR_Q_FIRST = 2, BAR_WARPGROUP = 3;
 
 namespace smem {
 
 constexpr int Q_AT = STAGES * STAGE_CHUNKS * CHUNK_BYTES;
 constexpr int EXCHANGE_AT = Q_AT + BLOCK_M / CHUNK * QK_CHUNKS * CHUNK_BYTES;
 constexpr int BARRIERS_AT = EXCHANGE_AT + (LATENT ? 5 * 16 * WARPGROUP_THREADS : 0);
-static_assert(BARRIERS_AT + 32 * (STAGES + 1) <= SHARED_BYTES);
+static_assert(BARRIERS_AT + 64 * STAGES + 16 <= SHARED_BYTES);
 
 extern __shared__ __align__(1024) char bytes[];
 
@@ -28,41 +33,56 @@ inline u32 q_chunks(int m) { return at(Q_AT) + m / CHUNK * QK_CHUNKS * CHUNK_BYT
 
 }  // namespace smem
 
-// A position in a ring of COUNT buffers with full and empty barriers. Each thread keeps its own.
-template <int FIRST, int COUNT>
-struct PipelineState {
-  int index = 0;
+// Each thread keeps its own place in this buffer, and in the ring of stages.
+struct QBuffer {
   u32 phase = 0;
 
-  MBarrier full() const { return {smem::at(smem::BARRIERS_AT + 32 * FIRST) + 32 * index}; }
-
-  MBarrier empty() const { return {full().at + 8}; }
-
-  // What TMA signals. It is `full` itself, unless FP8 has yet to be upcast.
-  MBarrier tma_done() const { return {full().at + (FP8 ? 16 : 0)}; }
+  static MBarrier full() { return {smem::at(smem::BARRIERS_AT + 64 * STAGES)}; }
+  static MBarrier empty() { return {full().at + 8}; }
 
   void wait_full() const { full().wait(phase); }
-
   void wait_empty() const { empty().wait(phase ^ 1); }
+  void release() const { empty().arrive(); }  // every thread, since each has read its own part
+  void advance() { phase ^= 1; }
+};
 
-  void advance() {
-    if (++index == COUNT) index = 0, phase ^= 1;
+// K and V have barriers of their own, so that K is refilled while V is still in use.
+struct Stage {
+  u32 count = 0;  // of the stages before this one, modulo two rounds or a multiple
+
+  u32 index() const { return count % STAGES; }
+  u32 phase() const { return count / STAGES % 2; }
+
+  u32 chunk(int number) const { return smem::at((index() * STAGE_CHUNKS + number) * CHUNK_BYTES); }
+
+  MBarrier full(int cache) const {
+    return {smem::at(smem::BARRIERS_AT + 32 * cache) + 64 * index()};
   }
-};
+  MBarrier empty(int cache) const { return {full(cache).at + 8}; }
 
-struct QBuffer : PipelineState<STAGES, 1> {
-  // Every thread arrives, since each has read its own part of Q.
-  void release() const { empty().arrive(); }
-};
+  // What TMA signals. It is `full` itself, unless FP8 has yet to be upcast.
+  MBarrier tma_done(int cache) const { return {full(cache).at + (FP8 ? 16 : 0)}; }
 
-struct Stage : PipelineState<0, STAGES> {
-  u32 chunk(int number) const { return smem::at((index * STAGE_CHUNKS + number) * CHUNK_BYTES); }
+  bool is_full(int cache) const { return full(cache).has_ended(phase()); }
+  void wait_full(int cache) const { full(cache).wait(phase()); }
+  void wait_full(int cache, bool known) const { full(cache).wait(phase(), known); }
+  void wait_landed(int cache) const { tma_done(cache).wait(phase()); }
+  void wait_empty(int cache) const { empty(cache).wait(phase() ^ 1); }
 
   // One lane arrives for its warp, unless each has written where the loaders will write next.
-  void release(bool written) const {
-    if (FP8 && written) empty().arrive();
-    else if (threadIdx.x % 32 == 0) empty().arrive(32);
+  // No lane may still be waiting for this phase then, or it could miss it.
+  void release(int cache, bool written = false) const {
+    __syncwarp();
+    if (FP8 && written) empty(cache).arrive();
+    else empty(cache).arrive_as_warp();
   }
+
+  Stage plus(int stages) const {
+    constexpr bool WRAPS_ITSELF = (STAGES & STAGES - 1) == 0;
+    return {WRAPS_ITSELF ? count + stages : (count + 2 * STAGES + stages) % (2 * STAGES)};
+  }
+
+  void advance() { *this = plus(1); }
 };
 
 // A TMA box of FP8 covers two chunks' columns. It lands in the second, and is upcast in place.

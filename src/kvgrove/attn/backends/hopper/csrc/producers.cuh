@@ -1,6 +1,9 @@
 // The two producer warps. Each issues the TMA loads of one cache into the stages.
 
 constexpr int TILE_FRAGMENTS = BLOCK_N / FRAGMENT_TOKENS;
+// With more than 64 KB in flight from memory, some multiprocessors get ahead, and others end late.
+constexpr int IN_FLIGHT =
+    STAGE_CHUNKS < 4 * BOX_CHUNKS ? 8 * BOX_CHUNKS / STAGE_CHUNKS : 2;  // stages
 constexpr int PREFETCH_ITERATIONS = 2;  // fetched into L2 while the previous kernel ends
 
 // An iteration's page fragments: where its tokens lie in the caches.
@@ -49,7 +52,7 @@ inline u64 cache_hint(const WorkItem& item, KvTile tile) {
 }
 
 // Each lane looks up one iteration, so the warp waits for the plan once in 32 iterations.
-template <int FIRST, int CHUNKS>
+template <int CACHE, int FIRST, int CHUNKS>
 inline void run_producer(const Arguments& a, const TensorMap& map) {
   Stage stage;
   bool started = false;
@@ -71,11 +74,13 @@ inline void run_producer(const Arguments& a, const TensorMap& map) {
       for (int i = 0; i < count; ++i, stage.advance()) {
         PageFragments pages = per_lane.from_lane(i);
         u64 hint = cache_hint(item, pages.iteration.tiles[0]);
-        stage.wait_empty();
+        stage.wait_empty(CACHE);
+        if (IN_FLIGHT < STAGES && hint == EVICT_FIRST) stage.plus(-IN_FLIGHT).wait_landed(CACHE);
         if (!elect_one()) continue;
-        stage.tma_done().arrive_expect_tx((CHUNKS + BOX_CHUNKS - 1) / BOX_CHUNKS * CHUNK_BYTES);
+        stage.tma_done(CACHE).arrive_expect_tx((CHUNKS + BOX_CHUNKS - 1) / BOX_CHUNKS *
+                                               CHUNK_BYTES);
         pages.for_each_box<CHUNKS>([&](TmaBox box, int offset) {
-          tma_load(stage.chunk(FIRST) + offset, map, box, hint, stage.tma_done());
+          tma_load(stage.chunk(FIRST) + offset, map, box, hint, stage.tma_done(CACHE));
         });
       }
     }

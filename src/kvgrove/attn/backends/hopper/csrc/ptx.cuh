@@ -28,6 +28,14 @@ inline void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
+// `threadIdx.x`, read anew. What follows from it is then computed where it is used, and not kept
+// in registers that the mainloop needs.
+inline u32 thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // True in one lane of the warp.
 inline bool elect_one() {
   u32 chosen;
@@ -65,8 +73,15 @@ struct MBarrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(at), "r"(arrivals) : "memory");
   }
 
-  void arrive(int count = 1) const {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(at), "r"(count) : "memory");
+  void arrive() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(at) : "memory"); }
+
+  // One lane arrives for all 32. Written as a branch, that would make the warp seem to diverge.
+  void arrive_as_warp() const {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0], 32; }"
+        :
+        : "r"(at), "r"(threadIdx.x % 32)
+        : "memory");
   }
 
   void arrive_expect_tx(int bytes) const {
@@ -81,6 +96,26 @@ struct MBarrier {
         :
         : "r"(at), "r"(parity)
         : "memory");
+  }
+
+  // The same, unless that is `known` already.
+  void wait(u32 parity, bool known) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p bra done;"
+        "  again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; done: }"
+        :
+        : "r"(at), "r"(parity), "r"(u32(known))
+        : "memory");
+  }
+
+  bool has_ended(u32 parity) const {
+    u32 ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(at), "r"(parity)
+        : "memory");
+    return ended;
   }
 };
 
@@ -169,12 +204,16 @@ inline float divide(float x, float y) {
   return x;
 }
 
-// Two floats, rounded to the queries' type.
+// Two floats, rounded to bfloat16 or float16.
+template <bool TO_BFLOAT16>
 inline u32 pack(float low, float high) {
   u32 both;
-  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  if (TO_BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   return both;
 }
+
+inline float from_bfloat16(u32 bits) { return __uint_as_float(bits << 16); }
 
 inline float from_float16(u32 bits) {
   float x;
@@ -182,9 +221,12 @@ inline float from_float16(u32 bits) {
   return x;
 }
 
-// The two FP8 values in the low bits, as the queries' type, which holds them exactly.
-inline u32 upcast(u32 bits) {
-  u32 both;
-  asm("cvt.rn.f16x2." FP8_FORMAT "x2 %0, %1;" : "=r"(both) : "h"((unsigned short)bits));
-  return BFLOAT16 ? pack(from_float16(both), from_float16(both >> 16)) : both;
+// Four FP8 values as float16, which holds them exactly.
+inline uint2 upcast(u32 four) {
+  uint2 wide;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2." FP8_FORMAT
+      "x2 %0, low; cvt.rn.f16x2." FP8_FORMAT "x2 %1, high; }"
+      : "=r"(wide.x), "=r"(wide.y)
+      : "r"(four));
+  return wide;
 }

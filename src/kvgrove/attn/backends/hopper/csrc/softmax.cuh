@@ -3,6 +3,7 @@
 constexpr float LN_2 = 0.6931471805599453f;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LOWEST = -3.4028234663852886e38f;
+constexpr float LEAST_NORMAL = 1.1754943508222875e-38f;
 #define INF __int_as_float(0x7f800000)
 
 // Reductions over the four lanes that share a row.
@@ -25,65 +26,87 @@ __forceinline__ float tanh_exact(float x) {
   return square < 0.0625f ? fmaf(series, square * x, x) : far;
 }
 
+// An iteration's P in 16 bits, laid out as the A operand of P V.
+struct Probs {
+  uint4 regs[4];
+};
+
+// An iteration's S, and for each of the thread's rows what makes it logits in base 2.
+struct Logits {
+  Acc& scores;
+  float scales[2];
+  bool sees_any[2];
+};
+
+// A row's maximum is raised only by more than this, which P has the range for.
+constexpr int MAX_SLACK = 12;
+
+struct RowStats {
+  float max[2] = {LOWEST, LOWEST};
+  float sum[2] = {};  // over this thread's columns, until it is reduced
+
+  RowStats reduced() const { return {{max[0], max[1]}, {quad_sum(sum[0]), quad_sum(sum[1])}}; }
+};
+
+// Since the maximum seldom moves, P is first computed without looking for it. Only if the sums show
+// that it may have to move is that done, and P computed again. Either way the bits are the same.
 struct Softmax {
-  float row_max[2] = {LOWEST, LOWEST};
-  float row_sum[2] = {};  // over this thread's columns, until it is reduced
-  float rescale[2];       // what `acc` has yet to be multiplied by
+  RowStats stats;
+  float sums[2];     // of the P that is yet to be accepted
+  float rescale[2];  // what `acc` was last multiplied by
   Acc acc[ACC_CHUNKS] = {};
 
-  // Makes scores into probs, in place. A row that sees none gets zeros, and keeps every bit.
-  void update(Acc& scores, const bool (&sees_any)[2], float scale) {
+  __forceinline__ void update(Probs& probs, const Logits& logits, bool raises) {
+    if (raises) raise_max(logits);
+    exponentiate(probs, logits);
+    if (!raises && overshot()) raise_max(logits), exponentiate(probs, logits);
+    accept();
+  }
+
+  __forceinline__ void raise_max(const Logits& logits) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float maxima[2] = {scores.at(row, 0), scores.at(row, 1)};
+      float maxima[2] = {logits.scores.at(row, 0), logits.scores.at(row, 1)};
 #pragma unroll
-      for (int i = 2; i < 16; ++i) maxima[i % 2] = fmaxf(maxima[i % 2], scores.at(row, i));
-      float new_max = fmaxf(row_max[row], quad_max(fmaxf(maxima[0], maxima[1])) * scale);
-      if (!sees_any[row]) new_max = row_max[row];
-      rescale[row] = exp2_fast(row_max[row] - new_max);
-      row_max[row] = new_max;
+      for (int i = 2; i < 16; ++i) maxima[i % 2] = fmaxf(maxima[i % 2], logits.scores.at(row, i));
+      float found = quad_max(fmaxf(maxima[0], maxima[1])), scale = logits.scales[row];
+      bool rises = logits.sees_any[row] && fmaf(found, scale, -stats.max[row]) > MAX_SLACK;
+      float new_max = rises ? found * scale : stats.max[row];
+      rescale[row] = exp2_fast(stats.max[row] - new_max);
+      stats.max[row] = new_max, stats.sum[row] *= rescale[row];
     }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float bias = sees_any[row] ? -row_max[row] : -INF, sum = row_sum[row] * rescale[row];
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        scores.at(row, i) = exp2_fast(fmaf(scores.at(row, i), scale, bias));
-        sum += scores.at(row, i);
-      }
-      row_sum[row] = sum;
-    }
+    rescale_acc();
   }
 
-  void reduce_row_sums() { row_sum[0] = quad_sum(row_sum[0]), row_sum[1] = quad_sum(row_sum[1]); }
-
-  // Late in a work item, most iterations raise no `row_max` in the whole warp.
-  bool needs_rescale() const { return __any_sync(FULL_MASK, rescale[0] != 1 || rescale[1] != 1); }
-
-  void rescale_acc() {
+  // A row that sees nothing gets zeros, and so keeps every bit.
+  __forceinline__ void exponentiate(Probs& probs, const Logits& logits) {
+    auto two = [&](int row, int index) {
+      float bias = logits.sees_any[row] ? -stats.max[row] : -INF;
+      float x = exp2_fast(fmaf(logits.scores.at(row, index), logits.scales[row], bias));
+      float y = exp2_fast(fmaf(logits.scores.at(row, index + 1), logits.scales[row], bias));
+      sums[row] = index ? sums[row] + x + y : x + y;
+      return pack<MMA_BFLOAT16>(x, y);
+    };
 #pragma unroll
-    for (Acc& chunk : acc)
-#pragma unroll
-      for (int i = 0; i < 32; ++i) chunk.at(i / 16, i % 16) *= rescale[i / 16];
+    for (int i = 0; i < 16; i += 4)
+      probs.regs[i / 4] = {two(0, i), two(1, i), two(0, i + 2), two(1, i + 2)};
   }
 
-  // Merges in a row of another state, whose `row_sum` has been reduced, and resets that row.
-  void merge_from(Softmax& other, int row) {
-    float new_max = fmaxf(row_max[row], other.row_max[row]);
-    float mine = exp2_fast(row_max[row] - new_max);
-    float theirs = exp2_fast(other.row_max[row] - new_max);
-    row_max[row] = new_max, row_sum[row] = fmaf(other.row_sum[row], theirs, row_sum[row] * mine);
-    other.row_max[row] = LOWEST, other.row_sum[row] = 0;
-#pragma unroll
-    for (int i = 0; i < 16 * ACC_CHUNKS; ++i) {
-      float &sum = acc[i / 16].at(row, i % 16), &term = other.acc[i / 16].at(row, i % 16);
-      sum = fmaf(term, theirs, sum * mine), term = 0;
-    }
+  bool overshot() const {
+    return __any_sync(FULL_MASK, fmaxf(sums[0], sums[1]) > (1 << MAX_SLACK) / 2);
   }
 
-  void fence() {
+  void accept() { stats.sum[0] += sums[0], stats.sum[1] += sums[1]; }
+
+  __forceinline__ void rescale_acc() {
+    if (LATENT && !__any_sync(FULL_MASK, rescale[0] != 1 || rescale[1] != 1)) return;
 #pragma unroll
-    for (Acc& chunk : acc) chunk.fence();
+    for (int i = 0; i < 32 * ACC_CHUNKS; ++i) acc[i / 32].values[i % 32] *= rescale[i / 2 % 2];
+  }
+
+  __forceinline__ void fence() {
+#pragma unroll
+    for (int chunk = 0; chunk < ACC_CHUNKS; ++chunk) acc[chunk].fence();
   }
 
   bool is_finite(int row) {
@@ -96,15 +119,47 @@ struct Softmax {
   }
 };
 
-// An iteration's P in 16 bits, laid out as the A operand of P V.
-struct Probs {
-  uint4 regs[4];
+// In deterministic mode, the segments that have ended, merged as `merge.cuh` would merge them.
+struct Folded {
+  using Values = float4[2 * 4 * ACC_CHUNKS];
+  Values& values;  // of a row that has any
+  RowStats stats;
+  bool has_any[2] = {};
 
-  void convert(const Acc& exact) {
+  // A wide one has no room in registers. An index that the compiler cannot know, though it is 0,
+  // keeps it in local memory, where only the rows that fold touch it.
+  float4& at(int row, int i) {
+    return values[(ACC_CHUNKS > 2 ? threadIdx.y : 0) + row * 4 * ACC_CHUNKS + i];
+  }
+
+  // Merges in a row of `state`, whose reduced stats are `ended`, and resets that row.
+  __forceinline__ void take(Softmax& state, const RowStats& ended, int row) {
+    float new_max = fmaxf(stats.max[row], ended.max[row]);
+    float mine = exp2_fast(stats.max[row] - new_max), theirs = exp2_fast(ended.max[row] - new_max);
+    auto add = [&](float sum, float term) { return fmaf(term, theirs, sum * mine); };
+    stats.max[row] = new_max, stats.sum[row] = add(stats.sum[row], ended.sum[row]);
+    state.stats.max[row] = LOWEST, state.stats.sum[row] = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float* v = exact.values + 8 * i;
-      regs[i] = {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
+    for (int i = 0; i < 4 * ACC_CHUNKS; ++i) {
+      float4 old = has_any[row] ? at(row, i) : float4{};
+      auto next = [&](float sum, int j) {
+        float &term = state.acc[i / 4].at(row, i % 4 * 4 + j), result = add(sum, term);
+        return term = 0, result;
+      };
+      at(row, i) = {next(old.x, 0), next(old.y, 1), next(old.z, 2), next(old.w, 3)};
+    }
+    has_any[row] = true;
+  }
+
+  __forceinline__ void move_to(Softmax& state) {
+    state.stats = stats;
+#pragma unroll
+    for (int i = 0; i < 8 * ACC_CHUNKS; ++i) {
+      int row = i % 2, first = i / 2 % 4 * 4;
+      auto [x, y, z, w] = has_any[row] ? at(row, i / 2) : float4{};
+      Acc& to = state.acc[i / 8];
+      to.at(row, first) = x, to.at(row, first + 1) = y;
+      to.at(row, first + 2) = z, to.at(row, first + 3) = w;
     }
   }
 };

@@ -1,7 +1,11 @@
-// wgmma m64n64k16: an asynchronous MMA, which a warpgroup issues and later waits for.
+// wgmma, of 64 x 16 by 16 x 64 or 128: an asynchronous MMA, which a warpgroup issues and later
+// waits for.
 //
 // In shared memory, operands lie in chunks of 64 x 64 with TMA's 128-byte swizzle: the eight
 // 16-byte vectors of a row are permuted by the row's number, so that reads have no bank conflicts.
+
+// FP8 becomes float16 in one instruction and bfloat16 in four, so with it Q is converted instead.
+constexpr bool MMA_BFLOAT16 = BFLOAT16 && !FP8;
 
 constexpr int CHUNK = 64;
 constexpr int ROW_BYTES = 2 * CHUNK;
@@ -18,7 +22,10 @@ struct Acc {
 
   float& at(int row, int index) { return values[index / 2 * 4 + row * 2 + index % 2]; }
 
-  static int m(int row) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * row; }
+  static u32 m(int row) {
+    u32 thread = thread_index();
+    return thread % 128 / 32 * 16 + thread % 32 / 4 + 8 * row;
+  }
 
   static int first_column() { return threadIdx.x % 4 * 2; }
 
@@ -27,7 +34,7 @@ struct Acc {
   // Keeps the compiler from moving a use of these across a wgmma's issue or wait.
   void fence() {
 #pragma unroll
-    for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+    for (int i = 0; i < 32; ++i) asm volatile("" : "+f"(values[i])::"memory");
   }
 };
 
@@ -39,7 +46,8 @@ struct SmemDescriptor {
 
   u64 plus(int bytes) const {
     constexpr u64 SWIZZLE_128B = 1ull << 62, STRIDE_OFFSET = u64(8 * ROW_BYTES / 16) << 32;
-    return SWIZZLE_128B | STRIDE_OFFSET | start + bytes / 16;
+    constexpr u32 LEADING_OFFSET = CHUNK_BYTES / 16 << 16;  // to a second chunk
+    return SWIZZLE_128B | STRIDE_OFFSET | start + (LEADING_OFFSET + bytes / 16);
   }
 };
 
@@ -48,15 +56,18 @@ struct SmemDescriptor {
   "+f"(v[i]), "+f"(v[i + 1]), "+f"(v[i + 2]), "+f"(v[i + 3]), \
   "+f"(v[i + 4]), "+f"(v[i + 5]), "+f"(v[i + 6]), "+f"(v[i + 7])
 #define ACC_OPERANDS(v) EIGHT(v, 0), EIGHT(v, 8), EIGHT(v, 16), EIGHT(v, 24)
-#define WGMMA \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32." ELEMENT "." ELEMENT " {" \
+#define WGMMA(N) \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." ELEMENT "." ELEMENT " {" \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SECOND_ACC \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 // clang-format on
 
 // acc = a @ b.T, plus what it held if `accumulate`.
 inline void wgmma(Acc& acc, u64 a, u64 b, bool accumulate) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %34, 0; " WGMMA "%32, %33, p, 1, 1, 0, 0; }"
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %34, 0; " WGMMA(64) "}, %32, %33, p, 1, 1, 0, 0; }"
                : ACC_OPERANDS(acc.values)
                : "l"(a), "l"(b), "r"(u32(accumulate)));
 }
@@ -64,10 +75,18 @@ inline void wgmma(Acc& acc, u64 a, u64 b, bool accumulate) {
 // The same with `a` in registers. With TRANS_B it is a @ b.
 template <bool TRANS_B = false>
 inline void wgmma(Acc& acc, uint4 a, u64 b, bool accumulate) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %37, 0; " WGMMA "{%32, %33, %34, %35}, %36, p, 1, 1, %38; }"
-      : ACC_OPERANDS(acc.values)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(u32(accumulate)), "n"(int(TRANS_B)));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %37, 0; " WGMMA(
+                   64) "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38; }"
+               : ACC_OPERANDS(acc.values)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(u32(accumulate)),
+                 "n"(int(TRANS_B)));
+}
+
+// Adds a @ b to two accumulators, where b is two chunks side by side.
+inline void wgmma(Acc& low, Acc& high, uint4 a, u64 b) {
+  asm volatile(WGMMA(128) SECOND_ACC "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+               : ACC_OPERANDS(low.values), ACC_OPERANDS(high.values)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }
 
 inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -25,7 +25,7 @@ struct QRow {
 struct WorkItem {
   const int *q_tile, *first_kv_tile;
   int kv_tiles, kv_tile_stride, start, stop;
-  bool is_retry;       // whether it is being run again, for one query
+  bool is_retry;       // whether it is being run again, with V scrubbed
   bool was_nonfinite;  // whether this warp's first results were not finite, and so not stored
   bool is_final;
   int first_partial;  // if not final: the partial that query 0 of the tile would have
@@ -36,7 +36,7 @@ struct WorkItem {
     first_kv_tile = a.plan + a.kv_tiles_at + __ldg(entry + ITEM_FIRST_KV_TILE) * KV_TILE_WIDTH;
     kv_tiles = __ldg(entry + ITEM_KV_TILES);
     kv_tile_stride = __ldg(entry + ITEM_DIRECTION) * KV_TILE_WIDTH;
-    start = stop = __ldg(entry + ITEM_START);
+    start = __ldg(entry + ITEM_START), stop = __ldg(entry + ITEM_STOP);
     is_final = __ldg(entry + ITEM_PARTIAL) < 0;
     first_partial = __ldg(entry + ITEM_PARTIAL) - start;
   }
@@ -51,10 +51,20 @@ struct WorkItem {
     return {u32(__ldg(kv_entry(index) + KV_TILE_MASK)), __ldg(kv_entry(index) + KV_TILE_POSITION)};
   }
 
-  QRow q_row(int m) const {
+  QRow q_row(u32 m) const {
     int member = blockIdx.x % CTAS_PER_GROUP * HEADS_PER_CTA + m % HEADS_PER_CTA;
     int query = m / HEADS_PER_CTA;
     return {query, kv_head() * GROUP + member, start <= query && query < stop && member < GROUP};
+  }
+
+  // The range of its queries that have a row in this consumer warpgroup.
+  int2 queries_of(int warpgroup) const {
+    int m = first_m(warpgroup);
+    return {max(start, m / HEADS_PER_CTA), min(stop, (m + CHUNK - 1) / HEADS_PER_CTA + 1)};
+  }
+
+  bool has_rows_in(int warpgroup) const {
+    return queries_of(warpgroup).x < queries_of(warpgroup).y;
   }
 
   int query_field(int query, int name) const { return __ldg(q_tile + query * QUERY_WIDTH + name); }
@@ -78,11 +88,11 @@ struct Iteration {
     return theirs;
   }
 
-  // By any of the queries start:stop.
-  bool is_seen(int start, int stop) const {
+  // By any of a range of queries.
+  bool is_seen(int2 queries) const {
     bool any = false;
 #pragma unroll
-    for (KvTile tile : tiles) any |= max(tile.first(), start) < min(tile.last(), stop);
+    for (KvTile tile : tiles) any |= max(tile.first(), queries.x) < min(tile.last(), queries.y);
     return any;
   }
 
@@ -102,23 +112,20 @@ struct Iteration {
 
 // Calls `run` on each item of the CTA's work list. `run` returns whether a result is not finite.
 //
-// Queries share an MMA, and 0 x NaN is NaN. So such an item is retried one query at a time, with
-// only that query's keys, and a healthy query gets the bits that it would have had. The warps vote
-// on retries only after every 32 items, so that loads can run ahead, and then go back over those.
+// Queries share an MMA, so one's NaN can reach the others. Such an item is retried as `scrub.cuh`
+// says, and a healthy query then gets the bits that it would have had. The warps vote on retries
+// only after every 32 items, so that loads can run ahead, and then go back over those.
 template <class Run>
 __forceinline__ void for_each_item(const Arguments& a, Run run) {
   int index = blockIdx.x / CTAS_PER_ITEM, first = index;
   u32 nonfinite = 0;  // a bit for each item
-  for (bool retry = false; index >= 0;) {
+  for (u32 retry = false; index >= 0;) {
     for (u32 bit = 1; bit && index >= 0; bit <<= 1) {
       const int* entry = a.plan + HEADER_WIDTH + index * ITEM_WIDTH;
       WorkItem item(a, entry, retry, nonfinite & bit);
-      int stop = __ldg(entry + ITEM_STOP);
-      if (retry && !bar_sync_or(BAR_CTA, THREADS, item.was_nonfinite)) stop = 0;  // it was healthy
-      for (; item.start < stop; item.start = item.stop) {
-        item.stop = retry ? item.start + 1 : stop;
-        if (run(item)) nonfinite |= bit;
-      }
+      bool is_due =
+          retry ? bar_sync_or(BAR_CTA, THREADS, item.was_nonfinite) : item.start < item.stop;
+      if (is_due && run(item)) nonfinite |= bit;
       index = __ldg(entry + ITEM_NEXT);
     }
     retry = !retry && bar_sync_or(BAR_CTA, THREADS, nonfinite);

@@ -39,7 +39,6 @@ from kvgrove.attn.plan.fields import (
     QUERY_TOKEN,
     QUERY_WIDTH,
     SEGMENT_BITS,
-    SEGMENT_TOKENS,
 )
 from kvgrove.runtime.kernels import INTERPRETED, griddep_wait, narrow
 
@@ -227,7 +226,7 @@ def _attend(
 
             # A KV tile is shared whole or not at all, so that mask is one term in the exponent.
             sees = ((mask & 255) <= query) & (query < (mask >> 8 & 255))
-            if C.deterministic and _starts_segment(position):
+            if C.deterministic and _starts_segment(position, C):
                 folded = merge_state(folded, (tl.where(sees, row_max, -float("inf")), row_sum, acc))
                 row_max, row_sum = tl.where(sees, LOWEST, row_max), tl.where(sees, 0.0, row_sum)
                 acc *= tl.where(sees, 0.0, 1.0)[:, None]
@@ -268,9 +267,9 @@ def _live_tokens(
 
 
 @triton.jit
-def _starts_segment(position: tl.tensor) -> tl.tensor:
+def _starts_segment(position: tl.tensor, C: tl.constexpr) -> tl.tensor:
     lowest_bit = position & -position
-    return (lowest_bit >= SEGMENT_TOKENS) & (lowest_bit > position >> SEGMENT_BITS)
+    return (lowest_bit >= C.segment_tokens) & (lowest_bit > position >> SEGMENT_BITS)
 
 
 @triton.jit
