@@ -245,6 +245,12 @@ def test_bfloat16_queries_keep_their_range_beside_an_fp8_cache(gpu, name):
 
 
 @pytest.mark.gpu
+def test_a_cache_scale_that_is_nan_is_not_hidden(gpu):
+    scene = make_scene(*samples(256, [9, 70]), 1, gpu, MODELS["narrow-values"])
+    assert scene.run(k_scale=torch.tensor([torch.nan], device=gpu))[0].isnan().all()
+
+
+@pytest.mark.gpu
 def test_how_queries_and_outputs_are_laid_out_changes_no_bit(gpu):
     scene = make_scene(*samples(512, [5, 70, 200]), 2, gpu, MODELS["llama"])
     expected, _ = scene.check()

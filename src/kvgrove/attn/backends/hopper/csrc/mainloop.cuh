@@ -22,7 +22,7 @@ struct Lookahead {
     // With rows for only one warpgroup, memory is the limit.
     bool is_busy = item.has_rows_in(0) && item.has_rows_in(1);
     u32 pairs = DOUBLE_BUFFERED && is_busy ? dense & dense >> 1 & 0x55555555 : 0;
-    pairs &= pairs >> 2, pairs &= pairs >> 4;  // the starts of runs of four
+    pairs &= pairs >> 2, pairs &= pairs >> 4;  // where four pairs in a row start
     pairs |= pairs << 2, pairs |= pairs << 4;
     paired = pairs * 3;
     scrubbed = item.is_retry ? ~dense : ballot(own.is_ragged());
@@ -126,7 +126,7 @@ struct Mainloop {
       if (!has_last) state.raise_max(ready);
       state.exponentiate(probs[now], ready);
       // Never true, but without a branch ptxas would move the wait above the exponentials.
-      if (__any_sync(FULL_MASK, state.sums[0] + state.sums[1] < 0)) __nanosleep(0);
+      if (__any_sync(FULL_MASK, state.pending[0] + state.pending[1] < 0)) __nanosleep(0);
       has_next ? finish(scores[!now]) : finish();
       if (has_next) next.release(K);
       if (has_last) last.release(V);

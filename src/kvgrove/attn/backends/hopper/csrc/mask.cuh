@@ -32,7 +32,7 @@ struct KeyRange {
     return all;
   }
 
-  // The same, counted from a KV tile's first token. It may reach past the tile, or be empty.
+  // The range, counted from a KV tile's first token. It may reach past the tile, or be empty.
   int2 in_tile(KvTile tile, int query) const {
     bool has_tile = tile.first() <= query && query < tile.last();
     return {WINDOWED ? start - tile.position : 0, has_tile ? stop - tile.position : 0};

@@ -12,8 +12,10 @@ struct Queries {
     scales[0] = scales[1] = a.scale * a.cache_scale(K, kv_head());
     if constexpr (BFLOAT16 && !MMA_BFLOAT16) {
 #pragma unroll
-      for (int row = 0; row < 2; ++row)
-        scales[row] = fmaxf(scales[row] * to_float16(chunks, Acc::m(row)), LEAST_NORMAL);
+      for (int row = 0; row < 2; ++row) {
+        scales[row] *= to_float16(chunks, Acc::m(row));
+        if (scales[row] < LEAST_NORMAL) scales[row] = LEAST_NORMAL;  // 0 would undo the mask
+      }
       fence_proxy_async();
       bar_sync(BAR_WARPGROUP + warpgroup, WARPGROUP_THREADS);
     }

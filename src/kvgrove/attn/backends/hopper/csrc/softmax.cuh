@@ -1,4 +1,4 @@
-// Online softmax in base 2, as in `softmax.py`, over a thread's two rows.
+// Online softmax in base 2, over a thread's two rows.
 
 constexpr float LN_2 = 0.6931471805599453f;
 constexpr float LOG2_E = 1.4426950408889634f;
@@ -38,8 +38,9 @@ struct Logits {
   bool sees_any[2];
 };
 
-// A row's maximum is raised only by more than this, which P has the range for.
-constexpr int MAX_SLACK = 12;
+// A row's `max` is set to lie RAISED below its largest logit, and stays until one is CEILING above
+// it. So it seldom moves, and P keeps to the top of float16's range, where small weights survive.
+constexpr int RAISED = 3, CEILING = 15;
 
 struct RowStats {
   float max[2] = {LOWEST, LOWEST};
@@ -52,7 +53,7 @@ struct RowStats {
 // that it may have to move is that done, and P computed again. Either way the bits are the same.
 struct Softmax {
   RowStats stats;
-  float sums[2];     // of the P that is yet to be accepted
+  float pending[2];  // the sums of the P that is yet to be accepted
   float rescale[2];  // what `acc` was last multiplied by
   Acc acc[ACC_CHUNKS] = {};
 
@@ -70,8 +71,8 @@ struct Softmax {
 #pragma unroll
       for (int i = 2; i < 16; ++i) maxima[i % 2] = fmaxf(maxima[i % 2], logits.scores.at(row, i));
       float found = quad_max(fmaxf(maxima[0], maxima[1])), scale = logits.scales[row];
-      bool rises = logits.sees_any[row] && fmaf(found, scale, -stats.max[row]) > MAX_SLACK;
-      float new_max = rises ? found * scale : stats.max[row];
+      bool rises = logits.sees_any[row] && fmaf(found, scale, -stats.max[row]) > CEILING;
+      float new_max = rises ? fmaf(found, scale, -RAISED) : stats.max[row];
       rescale[row] = exp2_fast(stats.max[row] - new_max);
       stats.max[row] = new_max, stats.sum[row] *= rescale[row];
     }
@@ -84,7 +85,7 @@ struct Softmax {
       float bias = logits.sees_any[row] ? -stats.max[row] : -INF;
       float x = exp2_fast(fmaf(logits.scores.at(row, index), logits.scales[row], bias));
       float y = exp2_fast(fmaf(logits.scores.at(row, index + 1), logits.scales[row], bias));
-      sums[row] = index ? sums[row] + x + y : x + y;
+      pending[row] = index ? pending[row] + x + y : x + y;
       return pack<MMA_BFLOAT16>(x, y);
     };
 #pragma unroll
@@ -93,10 +94,10 @@ struct Softmax {
   }
 
   bool overshot() const {
-    return __any_sync(FULL_MASK, fmaxf(sums[0], sums[1]) > (1 << MAX_SLACK) / 2);
+    return __any_sync(FULL_MASK, fmaxf(pending[0], pending[1]) > (1 << CEILING) / 2);
   }
 
-  void accept() { stats.sum[0] += sums[0], stats.sum[1] += sums[1]; }
+  void accept() { stats.sum[0] += pending[0], stats.sum[1] += pending[1]; }
 
   __forceinline__ void rescale_acc() {
     if (LATENT && !__any_sync(FULL_MASK, rescale[0] != 1 || rescale[1] != 1)) return;
