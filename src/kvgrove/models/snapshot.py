@@ -8,7 +8,7 @@ modules, configs, classes, hooks and their closures, and sums every tensor's byt
 import sys
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
@@ -42,6 +42,7 @@ Values = dict[Path, list[object]]
 
 _MAX_VALUES = 2**18  # a model that reaches more, say through a trainer, always counts as changed
 _PLAIN = {type(None), bool, int, float, str, bytes, range, torch.dtype, torch.device, torch.Size}
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
 _ADDRESS, _EMPTY = "data_ptr()", "empty"
 _TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
 # What a module or a config holds that a clone's logits do not depend on, or that is read apart.
@@ -63,13 +64,15 @@ class Snapshot:
         self, model: nn.Module, skipped: Set[Path] = frozenset(), after: "Snapshot | None" = None
     ) -> None:
         self.skipped: Set[Path] = after.skipped if after else skipped
-        tree = after._tree if after and after._tree.is_intact() else None
-        tree = tree or _ModuleTree(model, self.skipped)
+        tree = after._tree if after else _ModuleTree(model, self.skipped)
+        weights = tree.start_checksums()  # the GPU sums while the host does the rest
+        if after and not tree.is_intact():
+            tree = _ModuleTree(model, self.skipped)
+            weights = tree.start_checksums()
         self._tree: _ModuleTree = tree
-        weights = start_checksums([each for each in tree.parameters if _has_memory(each)])
         walk = _Walk(self.skipped, dict(tree.walk.seen), list(tree.walk.entries))
         everywhere = [(("hooks",), global_hooks()), (("functional",), nn.functional)]
-        walk.run([*tree.leaves, *everywhere])  # while the GPU sums
+        walk.run([*tree.leaves, *everywhere])
         summed = set(map(id, tree.parameters))
         others = [(path, tensor) for path, tensor in walk.tensors if id(tensor) not in summed]
         self._tensors = [tensor for _, tensor in others]  # so that a new one has a new address
@@ -110,18 +113,26 @@ class _ModuleTree:
         self.leaves = self.walk.run(queue, only=(nn.Module, dict))
         self.leaves.append((("classes",), [*dict.fromkeys(map(type, modules))]))
         self._modules = [value for _, value in queue if isinstance(value, nn.Module)]
-        self._dicts = [value for _, value in queue if isinstance(value, dict)]
-        self._dicts += [vars(each)[name] for each in self._modules for name in _TABLES]
-        self._contents = self._read()
+        dicts = [value for _, value in queue if isinstance(value, dict)]
+        dicts += [vars(each)[name] for each in self._modules for name in _TABLES]
+        self._empty, self._filled = [d for d in dicts if not d], [d for d in dicts if d]
+        self._shape, objects = self._read()
+        self._objects = [*objects]
+
+    def start_checksums(self) -> Callable[[], list[int]]:
+        return start_checksums([each for each in self.parameters if _has_memory(each)])
 
     def is_intact(self) -> bool:
-        (shape, objects), (old_shape, old_objects) = self._read(), self._contents
-        return not self.walk.gave_up and shape == old_shape and all(map(is_, objects, old_objects))
+        if self.walk.gave_up or any(self._empty):
+            return False
+        shape, objects = self._read()
+        return shape == self._shape and all(map(is_, objects, self._objects))
 
-    def _read(self) -> tuple[list[object], list[object]]:
-        dicts = [*map(vars, self._modules), *self._dicts]
-        contents = chain(*dicts, *map(methodcaller("values"), dicts))
-        return [*map(type, self._modules), *map(len, dicts)], [*contents]
+    def _read(self) -> tuple[list[object], Iterable[object]]:
+        """The values come lazily: thousands of live views would start the garbage collector."""
+        dicts = [*map(vars, self._modules), *self._filled]
+        shape = [*map(type, self._modules), *map(len, dicts), *chain.from_iterable(dicts)]
+        return shape, chain.from_iterable(map(methodcaller("values"), dicts))
 
 
 @dataclass
@@ -150,7 +161,7 @@ class _Walk:
                 own, members = first, ()
             elif _has_memory(value):
                 own = (own, value.dtype, value.shape, value.stride())
-                is_plain = type(value) in (Tensor, nn.Parameter)
+                is_plain = type(value) in _PLAIN_TENSORS
                 members = [(_ADDRESS, value.data_ptr()), *(() if is_plain else vars(value).items())]
                 self.tensors.append((path, value))
             elif isinstance(value, nn.Module):
@@ -187,9 +198,9 @@ def _modules_in(model: nn.Module) -> list[nn.Module]:
 
 def _has_memory(value: Any) -> TypeGuard[Tensor]:
     """Quantized tensors, among others, are wrappers, and their attributes have the memory."""
-    if not isinstance(value, Tensor) or hasattr(value, "__tensor_flatten__"):
-        return False
-    return value.layout is torch.strided
+    is_plain = type(value) in _PLAIN_TENSORS
+    is_own = is_plain or (isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"))
+    return is_own and value.layout is torch.strided
 
 
 def _take_apart_module(module: nn.Module, seen: dict[int, Path]) -> tuple[object, Members]:

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from ctypes import addressof, byref, c_char_p, c_float, c_int, c_int64, c_uint32, c_uint64, c_void_p
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +39,13 @@ class TensorMap(ctypes.Structure):
     _fields_ = (("opaque", c_uint64 * 16),)
 
 
+class TensorMaps(ctypes.Structure):
+    _fields_ = (("first", TensorMap), ("second", TensorMap))
+
+
 def read_struct(header: Path, name: str) -> Any:
     """The struct `name` of a CUDA header, for ctypes. It has no arrays, and a pointer to a line."""
-    kinds = {"TensorMap": TensorMap, "i64": c_int64, "int": c_int, "float": c_float}
+    kinds = {"TensorMaps": TensorMaps, "i64": c_int64, "int": c_int, "float": c_float}
     body = header.read_text().partition(f"struct {name} {{")[2].partition("\n};")[0]
     fields: list[tuple[str, Any]] = [
         (field, c_void_p if pointer else kinds[kind])
@@ -81,20 +85,28 @@ class Kernel:
             raise RuntimeError(f"a kernel has {found.value} registers, not {count}; {WAY_OUT}")
 
 
-def launch(grids: Sequence[tuple[Kernel, int]], stream: int, arguments: ctypes.Structure) -> None:
-    """Queue each kernel with so many CTAs, unless that is 0. Their device must be current."""
-    _enter_context()
-    start, pointer = _library().cuLaunchKernelEx, _POINTER(addressof(arguments))
-    for kernel, ctas in grids:
-        if ctas:
-            config = _configure(ctas, kernel.threads, kernel.shared_bytes, stream)
-            if status := start(config, kernel.function, pointer, None):
+class Launches:
+    """Kernels, each with its number of CTAs, that take the same struct. One with 0 is left out."""
+
+    def __init__(self, *grids: tuple[Kernel, int]) -> None:
+        self._grids, self._start = grids, _library().cuLaunchKernelEx
+        self._by_stream: dict[int, list[tuple[bytes, c_void_p]]] = {}
+
+    def queue(self, stream: int, arguments: ctypes.Structure) -> None:
+        """Their device must be current."""
+        _enter_context()
+        pointer = _POINTER(addressof(arguments))
+        for config, function in self._by_stream.get(stream) or self._configure(stream):
+            if status := self._start(config, function, pointer, None):
                 raise _failure("cuLaunchKernelEx", status)
 
-
-@lru_cache(maxsize=1024)
-def _configure(ctas: int, threads: int, shared_bytes: int, stream: int) -> bytes:
-    return _LAUNCH.pack(ctas, 1, 1, threads, 1, 1, shared_bytes, stream, _ATTRIBUTES, 1)
+    def _configure(self, stream: int) -> list[tuple[bytes, c_void_p]]:
+        configs = []
+        for kernel, ctas in self._grids:
+            if ctas:
+                sizes = (ctas, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+                configs.append((_LAUNCH.pack(*sizes, stream, _ATTRIBUTES, 1), kernel.function))
+        return self._by_stream.setdefault(stream, configs)
 
 
 class Graph:

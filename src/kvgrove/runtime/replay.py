@@ -34,7 +34,7 @@ def signature(arguments: Iterable[object]) -> tuple[tuple[object, ...], list[int
             traits.append(each)
         elif isinstance(each, Tensor):
             addresses.append(address := each.data_ptr())
-            device = None if each.is_meta else each.get_device()  # quicker than `each.device`
+            device = each.get_device() if address else each.device  # quicker, but blind to "meta"
             traits += (
                 each.shape,
                 each.stride(),

@@ -97,10 +97,8 @@ def test_hoppers_kernels_get_a_later_layers_own_addresses(fake, model):
     assert bytes(merging) == bytes(a)
 
     second = scene.k[..., 512:] if mla else scene.v
-    assert (a.first_map.opaque[0], a.second_map.opaque[0]) == (
-        scene.k.data_ptr(),
-        second.data_ptr(),
-    )
+    assert a.maps.first.opaque[0] == scene.k.data_ptr()
+    assert a.maps.second.opaque[0] == second.data_ptr()
     tensors = {"q_at": scene.q, "out_at": out, "lse": lse, "plan": data.buffer, "v_scales": None}
     tensors |= {"q_pe_at": scene.q[..., 512:] if mla else None, "sinks": scene.options.get("sinks")}
     tensors |= {"k_scales": scene.options.get("k_scale")}

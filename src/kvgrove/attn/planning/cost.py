@@ -38,10 +38,10 @@ class Rates(NamedTuple):
 # For Hopper's kernel by the width of a key. For Triton's by the tile config, where a small KV tile
 # has half the usual 8,192 elements of K. The narrow ones win ties, since they read FP8 faster.
 RATES = {
-    "hopper 64": Rates(0.2, 0.52, 0.35, 0, 22.4, 3.6, 0.9, 1250, 0.085),
-    "hopper 128": Rates(0.2, 0.75, 0.35, 0, 22.4, 3.6, 0.9, 1250, 0.085),
-    "hopper 256": Rates(0.2, 1.41, 0.35, 0, 22.4, 3.6, 0.9, 1250, 0.085),
-    "hopper 576": Rates(0.2, 1.69, 0, 0, 22.4, 3.6, 0.9, 1250, 0.085),
+    "hopper 64": Rates(2.28, 0.525, 0.19, 0, 25.2, 2.18, 1.08, 694, 0.047),
+    "hopper 128": Rates(2.51, 0.707, 0.13, 0, 23.5, 2.47, 1.46, 1190, 0.017),
+    "hopper 256": Rates(3.87, 1.05, 0.006, 0, 22.4, 3, 0.94, 1071, 0.024),
+    "hopper 576": Rates(1.6, 1.69, 0, 0, 23.5, 2.29, 0.6, 1875, 0.121),
     "wide small": Rates(0.2, 0.677, 0, 0.34, 22.4, 3.6, 0.9, 1250, 0.035),
     "wide usual": Rates(0.2, 0.94, 0, 0.34, 22.4, 3.6, 0.9, 1250, 0.035),
     "wide latent": Rates(0.2, 1.974, 0, 0.34, 22.4, 3.6, 0.9, 1250, 0.035),

@@ -1,5 +1,7 @@
 """Launches the CUDA kernels."""
 
+from torch import Tensor
+
 from kvgrove.attn.backends.base import AttentionArgs, KernelLaunch, stride_and_number
 from kvgrove.attn.backends.hopper.compile import (
     MERGE_COLUMNS,
@@ -16,6 +18,13 @@ from kvgrove.runtime.gpu import describe_gpu
 
 _MERGE_RESIDENT = 8  # CTAs on a multiprocessor
 _LONG_MERGE = 12  # partials
+# Pointers in `Arguments`, each with the argument that may or may not be a tensor for it.
+_OPTIONAL = (
+    ("q_pe_at", "q_pe"),
+    ("sinks", "sinks"),
+    ("k_scales", "k_scale"),
+    ("v_scales", "v_scale"),
+)
 
 
 class HopperLaunch(KernelLaunch):
@@ -32,15 +41,14 @@ class HopperLaunch(KernelLaunch):
         merge = merge_long if plan.merge_depth(tokens) > _LONG_MERGE else merge_short
         warps = min(layout.merges, tokens) * heads.q_heads * -(-args.v_dim // MERGE_COLUMNS)
         resident = _MERGE_RESIDENT * describe_gpu(self.device).multiprocessors
-        self._grids = (
+        self._launches = driver.Launches(
             (attend, layout.workers * config.ctas_per_item(heads)),
             (merge, min(-(-32 * warps // MERGE_THREADS), resident)),
         )
 
         box_tokens = fragment_tokens(config.block_n, heads.block_size)
-        self._first_map, self._second_map = (
-            mapper(each.shape, byte_strides(each), each.itemsize, box_tokens) for each in caches
-        )
+        first, second = ((each.shape, byte_strides(each)) for each in caches)
+        self._maps = mapper(first, second, args.k.itemsize, box_tokens)
         a = self._numbers = Arguments()
         a.q_token_stride, a.q_head_stride, _ = q.stride()
         a.q_pe_token_stride, a.q_pe_head_stride, _ = (args.q_pe if args.mla else q).stride()
@@ -50,20 +58,14 @@ class HopperLaunch(KernelLaunch):
         a.queries_at, a.kv_tiles_at = layout.queries_at, layout.kv_tiles_at
         a.merges_at, a.sources_at, a.merges = layout.merges_at, layout.sources_at, layout.merges
         a.tokens, a.scale, a.softcap = tokens, args.scale, args.softcap
+        self._optional = [pair for pair in _OPTIONAL if isinstance(getattr(args, pair[1]), Tensor)]
 
     def start(
         self, args: AttentionArgs, plan: int, out: int, lse: int, partials: int, stream: int
     ) -> None:
         a = Arguments.from_buffer_copy(self._numbers)
-        a.first_map = self._first_map(args.k.data_ptr())
-        a.second_map = self._second_map((args.k_pe if args.mla else args.v).data_ptr())
+        a.maps = self._maps(args.k.data_ptr(), (args.k_pe if args.mla else args.v).data_ptr())
         a.q_at, a.out_at, a.lse, a.partials, a.plan = args.q.data_ptr(), out, lse, partials, plan
-        if args.mla:
-            a.q_pe_at = args.q_pe.data_ptr()
-        if args.sinks is not None:
-            a.sinks = args.sinks.data_ptr()
-        if a.k_scale_stride >= 0:
-            a.k_scales = args.k_scale.data_ptr()
-        if a.v_scale_stride >= 0:
-            a.v_scales = args.v_scale.data_ptr()
-        driver.launch(self._grids, stream, a)
+        for field, name in self._optional:
+            setattr(a, field, getattr(args, name).data_ptr())
+        self._launches.queue(stream, a)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from kvgrove.runtime import driver
 
+Form = tuple[torch.Size, tuple[int, ...]]  # a cache's shape and `byte_strides`
+
 
 def byte_strides(tensor: Tensor) -> tuple[int, ...]:
     """Of all but the last axis. One with a single entry may have any."""
@@ -22,14 +24,18 @@ def is_aligned(tensor: Tensor) -> bool:
 
 @lru_cache(maxsize=256)
 def mapper(
-    shape: torch.Size, strides: tuple[int, ...], itemsize: int, box_tokens: int
-) -> Callable[[int], driver.TensorMap]:
-    """What gives the tensor map of a cache of this form, from its address."""
-    (blocks, block_size, heads, dim), (block, token, head) = shape, strides
-    sizes, box = (dim, block_size, heads, min(blocks, 2**31)), (128 // itemsize, box_tokens, 1, 1)
+    first: Form, second: Form, itemsize: int, box_tokens: int
+) -> Callable[[int, int], driver.TensorMaps]:
+    """What gives the tensor maps of a layer's two caches, from their addresses."""
+    box = (128 // itemsize, box_tokens, 1, 1)
 
-    @lru_cache(maxsize=1024)
-    def tensor_map(address: int) -> driver.TensorMap:
+    def tensor_map(address: int, form: Form) -> driver.TensorMap:
+        (blocks, block_size, heads, dim), (block, token, head) = form
+        sizes = (dim, block_size, heads, min(blocks, 2**31))
         return driver.tensor_map(address, itemsize, sizes, (token, head, block), box)
 
-    return tensor_map
+    @lru_cache(maxsize=1024)
+    def tensor_maps(first_at: int, second_at: int) -> driver.TensorMaps:
+        return driver.TensorMaps(tensor_map(first_at, first), tensor_map(second_at, second))
+
+    return tensor_maps

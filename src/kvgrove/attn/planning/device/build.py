@@ -90,8 +90,12 @@ class DevicePlanner:
         new, q_tiles = buffer.new_empty, capacity.q_tiles(spec) + 1
         self._batch = new(scratch.BATCH_FIELDS, dtype=torch.int64)
         self._rows = new(scratch.ROW_FIELDS, self._room)
-        self._q_tiles = new(scratch.Q_TILE_FIELDS, q_tiles, dtype=torch.int64)
-        self._starts = new(candidates, scratch.WORKER_FIELDS.value, constants.padded_workers)
+        self._q_tiles = new(scratch.Q_TILE_FIELDS, q_tiles)
+        entries = (
+            q_tiles + constants.workers
+        ) * scratch.WORK_WIDTH.value  # a split for each worker
+        self._schedules = new(candidates, scratch.SCHEDULE_HEADER.value + entries)
+        self._item_ctas = 2 * gpu.multiprocessors
         self._times = new(candidates, dtype=torch.float32)
         self._graphs: LaunchCache[tuple[Start, Callable[[int], None]]] = LaunchCache()
 
@@ -126,7 +130,7 @@ class DevicePlanner:
 
     def _launch_rest(self, grid_rows: int) -> None:
         plan, layout, constants = self._buffer, self._layout, self._constants
-        q_tiles, starts, times = self._q_tiles, self._starts, self._times
+        q_tiles, schedules, times = self._q_tiles, self._schedules, self._times
         rows, room, stride = (self._batch, self._rows), self._room, q_tiles.shape[1]
         fixed, wide = (constants,), _WIDE_WARPS
 
@@ -144,13 +148,13 @@ class DevicePlanner:
         run(
             _list_q_tiles, _ONE, (*rows, q_tiles, plan), room, stride, layout.queries_at, warps=wide
         )
-        choices = (q_tiles, starts, times, plan)
-        run(_balance_q_tiles, (len(times), 1, 1), (*rows, *choices), room, stride)
+        choices, strides = (q_tiles, schedules, times, plan), (stride, schedules.shape[1])
+        run(_balance_q_tiles, (len(times), 1, 1), (self._batch, *choices), *strides, warps=1)
         if constants.deterministic:
             run(_choose_segments, _ONE, (*rows, times, plan), room, layout.partials, warps=wide)
         run(_write_kv_tiles, row_parts, (*rows, plan), room, layout.kv_tiles_at)
-        workers = (layout.workers, 1, 1)
-        run(_write_items, workers, choices, stride, len(times), layout.merges, *layout[:4])
+        item_ctas = (self._item_ctas, 1, 1)
+        run(_write_items, item_ctas, choices, *strides, len(times), layout.merges, *layout[:4])
         if constants.deterministic:
             run(_write_segments, row_parts, (*rows, plan), room, *layout[:4])
         _publish(plan.device, _ONE, (), (), fixed, num_warps=1)
@@ -169,7 +173,7 @@ def _configure(spec: PlanSpec, gpu: Gpu) -> Constants:
         block_n=config.block_n,
         fragment_tokens=fragment_tokens(config.block_n, heads.block_size),
         kv_tile_width=spec.kv_tile_width,
-        padded_workers=padded(max(workers + 1, balance.CANDIDATES)),
+        padded_workers=max(padded(workers), 32),
         padded_queries=max(padded(config.queries_per_tile(heads)), 32),
         overlap=gpu.capability >= 90 and not interpreting(),
         numbering=tuple(

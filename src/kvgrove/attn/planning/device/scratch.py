@@ -1,6 +1,6 @@
 """The tables that the planning kernels hand to each other, and how they all are compiled.
 
-Each table is stored field by field, as (pointer, entries in a field).
+Rows and query tiles are stored field by field, as (pointer, entries in a field).
 """
 
 import inspect
@@ -17,9 +17,11 @@ from kvgrove.runtime.kernels import griddep_wait
 BATCH_TABLE = tl.constexpr(0)  # the block table's address
 BATCH_STRIDE = tl.constexpr(1)
 BATCH_ROWS = tl.constexpr(2)
-BATCH_ITEMS = tl.constexpr(3)  # in deterministic mode: the segments' work items, or 0 if unsplit
-BATCH_PARTIALS = tl.constexpr(4)  # that those have taken so far
-BATCH_FIELDS = 5
+BATCH_Q_TILES = tl.constexpr(3)
+BATCH_WORK = tl.constexpr(4)  # the KV tiles of all of those, added up
+BATCH_ITEMS = tl.constexpr(5)  # in deterministic mode: the segments' work items, or 0 if unsplit
+BATCH_PARTIALS = tl.constexpr(6)  # that those have taken so far
+BATCH_FIELDS = 7
 
 # The rows, int32. These fields are in the caller's order:
 GIVEN_START = tl.constexpr(0)  # the first token that any of its queries sees
@@ -44,18 +46,24 @@ ROW_FIRST_ITEM = tl.constexpr(17)  # these two only if split into segments
 ROW_FIRST_SOURCE = tl.constexpr(18)
 ROW_FIELDS = 19
 
-# The query tiles, int64.
+# The query tiles, int32, in the order in which they are balanced.
 Q_TILE_FIRST_KV_TILE = tl.constexpr(0)
 Q_TILE_KV_TILES = tl.constexpr(1)
 Q_TILE_QUERY = tl.constexpr(2)
 Q_TILE_QUERIES = tl.constexpr(3)
-Q_TILE_WORK = tl.constexpr(4)  # the KV tiles and overheads of those before it; then the total
-Q_TILE_FIELDS = 5
+Q_TILE_FIELDS = 4
 
-# Each candidate's workers, int32: where each starts, and then where the last one ends.
-WORKER_Q_TILE = tl.constexpr(0)
-WORKER_OFFSET = tl.constexpr(1)  # in KV tiles; more than 0 where the query tile is split
-WORKER_FIELDS = tl.constexpr(2)
+# A candidate's schedule, int32: a header, then an entry for each work item.
+SCHEDULE_ITEMS = tl.constexpr(0)
+SCHEDULE_MERGES = tl.constexpr(1)
+SCHEDULE_HEADER = tl.constexpr(2)
+WORK_Q_TILE = tl.constexpr(0)
+WORK_OFFSET = tl.constexpr(1)  # into its KV tiles
+WORK_KV_TILES = tl.constexpr(2)
+WORK_WORKER = tl.constexpr(3)
+WORK_FIRST_ITEM = tl.constexpr(4)  # of the query tile, whose items follow each other
+WORK_MERGE = tl.constexpr(5)  # that of the tile's first query, if the tile is split
+WORK_WIDTH = tl.constexpr(6)
 
 CHUNK = tl.constexpr(256)  # entries that a CTA handles at once
 
@@ -88,6 +96,16 @@ def at(table: tl.tuple, FIELD: tl.constexpr, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def read(table: tl.tuple, FIELD: tl.constexpr, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(at(table, FIELD, index), mask=mask, other=0)
+
+
+@triton.jit
+def work_entry(schedule_ptr: tl.tensor, item: tl.tensor) -> tl.tensor:
+    return schedule_ptr + SCHEDULE_HEADER + item * WORK_WIDTH
+
+
+@triton.jit
+def pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(chosen, values, 0))
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from kvgrove.attn.plan import fields
 from kvgrove.attn.planning.device import scratch
 from kvgrove.attn.planning.device.balance import predict, predict_merge
 from kvgrove.attn.planning.device.scratch import CHUNK, at, planning_kernel, read
+from kvgrove.attn.planning.device.write import seen_by, write_item
 
 _PER_DOUBLING = tl.constexpr(2 ** (fields.SEGMENT_BITS.value - 1))
 
@@ -33,7 +34,7 @@ def choose_segments(
         last, waves = _segment(longest - 1, C), tl.cdiv(items, C.workers)
         widest = (_segment_start(last + 1, C) - _segment_start(last, C)) // C.block_n
         busiest = tl.maximum(waves * work / items, widest.to(tl.float32)) + waves * C.overhead
-        time = predict(plan_ptr, busiest, tl.minimum(items, C.workers), C)
+        time = predict(plan_ptr, busiest, items, C)
         wins = time + predict_merge(partials, last + 1, C) < tl.load(time_ptr)
     tl.store(batch_ptr + scratch.BATCH_ITEMS, tl.where(wins, items, 0))
     tl.store(batch_ptr + scratch.BATCH_PARTIALS, 0)
@@ -121,7 +122,7 @@ def write_segments(
     if tl.program_id(1) == 0:
         _write_merges(rows, row, plan_ptr + queries_at, plan_ptr + merges_at, C)
         for idle in range(items + row, C.workers, count):
-            _write_item(plan_ptr, idle, (0, 0, 0, 0, 0, -1), -1)
+            write_item(plan_ptr, idle, (0, 0, 1, 0, 0, 0, -1), -1)
 
     _start, length, own_start, q_tiles = _own_part(rows, row, row < count, C)
     segments = _segments(own_start, length, C)
@@ -136,39 +137,19 @@ def write_segments(
         query = tile_query + number % q_tiles * C.queries_per_tile
         first = kv_tile_zero + tl.maximum(_segment_start(segment, C), own_start) // C.block_n
         end = kv_tile_zero + tl.cdiv(tl.minimum(_segment_start(segment + 1, C), length), C.block_n)
-        stop = 0
-        for base in range(first, end, CHUNK):
-            kv_tile = tl.minimum(base + tl.arange(0, CHUNK), end - 1)
-            mask = tl.load(plan_ptr + kv_tiles_at + kv_tile * C.kv_tile_width + fields.KV_TILE_MASK)
-            stop = tl.maximum(stop, tl.max(mask >> 8 & 255))
-        stop = tl.minimum(stop, tl.minimum(tile_end - query, C.queries_per_tile))
+        queries = tl.minimum(tile_end - query, C.queries_per_tile)
+        stop = seen_by(plan_ptr + kv_tiles_at, first, end, queries, C)[1]
         partial = tl.atomic_add(batch_ptr + scratch.BATCH_PARTIALS, stop - start).to(tl.int32)
 
         index = tl.load(at(rows, scratch.ROW_FIRST_ITEM, row)) + number
         following = tl.where(index + C.workers < items, index + C.workers, -1)
-        _write_item(plan_ptr, index, (first, end - first, query, start, stop, partial), following)
+        write_item(plan_ptr, index, (first, end - first, 1, query, start, stop, partial), following)
         offset = tl.arange(0, C.padded_queries)
         each = query + tl.minimum(start + offset, stop - 1)
         owner = scratch.search(rows, scratch.ROW_FIRST_QUERY, count - 1, each)
         source, first_segment, _ = _sources(rows, owner, each, C)
         source += sources_at + segment - first_segment
         tl.store(plan_ptr + source, partial + offset, mask=start + offset < stop)
-
-
-@triton.jit
-def _write_item(
-    plan_ptr: tl.tensor, index: tl.tensor, work: tl.tuple, following: tl.tensor
-) -> None:
-    item = plan_ptr + fields.HEADER_WIDTH + index * fields.ITEM_WIDTH
-    first_kv_tile, kv_tiles, query, start, stop, partial = work
-    tl.store(item + fields.ITEM_FIRST_KV_TILE, first_kv_tile)
-    tl.store(item + fields.ITEM_KV_TILES, kv_tiles)
-    tl.store(item + fields.ITEM_DIRECTION, 1)
-    tl.store(item + fields.ITEM_QUERY, query)
-    tl.store(item + fields.ITEM_START, start)
-    tl.store(item + fields.ITEM_STOP, stop)
-    tl.store(item + fields.ITEM_PARTIAL, partial)
-    tl.store(item + fields.ITEM_NEXT, following)
 
 
 @triton.jit

@@ -5,13 +5,7 @@ import triton.language as tl
 
 from kvgrove.attn.plan import fields
 from kvgrove.attn.planning.device import scratch
-from kvgrove.attn.planning.device.scratch import (
-    CHUNK,
-    at,
-    planning_kernel,
-    read,
-    search,
-)
+from kvgrove.attn.planning.device.scratch import CHUNK, at, pick, planning_kernel, read, search
 
 _MOST_CHARGE = tl.constexpr(2**16)  # for one cut, so that all of them add up within int32
 _UNREACHED = tl.constexpr(2**30)
@@ -47,22 +41,19 @@ def list_q_tiles(
     q_tiles, attended, repeated, loaded = _count_tiles(rows, count, C)
     tl.debug_barrier()
     table = (q_tiles_ptr, q_tile_stride)
-    loaded += _list_q_tiles(rows, count, table, q_tiles, plan_ptr + queries_at, C)
+    work, loaded_alone = _list_q_tiles(rows, count, table, q_tiles, plan_ptr + queries_at, C)
+    tl.store(batch_ptr + scratch.BATCH_Q_TILES, q_tiles)
+    tl.store(batch_ptr + scratch.BATCH_WORK, tl.sum(work))
 
     stats = plan_ptr.to(tl.pointer_type(tl.int64)) + fields.HEADER_STATS
     tl.store(stats, tl.sum(attended))
     tl.store(stats + 1, tl.sum(attended - repeated))
-    tl.store(stats + 2, tl.sum(loaded))
-
-
-@triton.jit
-def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(chosen, values, 0))
+    tl.store(stats + 2, tl.sum(loaded + loaded_alone))
 
 
 @triton.jit
 def _spread(values: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """One of the values, in every place. This shuffle takes half the time of `_pick`."""
+    """One of the values, in every place. This shuffle takes half the time of `pick`."""
     return tl.gather(values, tl.full(values.shape, index, tl.int32), 0)
 
 
@@ -74,13 +65,14 @@ def _find_best_starts(rows: tl.tuple, count: tl.tensor, C: tl.constexpr) -> None
     near = tl.full([C.padded_queries], _UNREACHED, tl.int32), offset
     cost = offset * 0  # of the best cuts up to the current row, the one before it included
     ahead = _read_cuts(rows, offset, count, C)
+    # Rows that share nothing go together in a tile for each worker, if tiles can be split later.
+    together = 1 if C.deterministic else tl.minimum(tl.cdiv(count, C.workers), C.queries_per_tile)
     for base in range(0, count, C.padded_queries):
         row = base + offset
         firsts, near_ends, far_ends, reuse_start, reuse_stop = ahead
         ahead = _read_cuts(rows, row + C.padded_queries, count, C)
-        # Rows that share nothing go together, unless query tiles cannot be split later.
         charges = 4 * tl.minimum(reuse_stop - reuse_start, _MOST_CHARGE)
-        charges += -1 if C.deterministic else 1
+        charges += tl.where((row + 1) % together == 0, -1, 1)
         far = tl.full([C.padded_queries], _UNREACHED, tl.int32), offset
         for first in range(0, tl.minimum(C.padded_queries, count - base), _UNROLL):
             for step in tl.static_range(_UNROLL):
@@ -127,9 +119,9 @@ def _mark_row_tiles(rows: tl.tuple, count: tl.tensor) -> None:
         while start > base:
             earlier = row < start
             stops = tl.where(earlier, start, stops)
-            start = _pick(best, row == start - 1)
+            start = pick(best, row == start - 1)
             starts = tl.where(earlier, start, starts)
-        stop = _pick(stops, row == base)
+        stop = pick(stops, row == base)
         tl.store(at(rows, scratch.ROW_TILE_START, row), starts, mask=valid)
         tl.store(at(rows, scratch.ROW_TILE_STOP, row), stops, mask=valid)
 
@@ -179,14 +171,16 @@ def _list_q_tiles(
     total: tl.tensor,
     queries_ptr: tl.tensor,
     C: tl.constexpr,
-) -> tl.tensor:
-    """Fill in the query tiles. Returns the tokens loaded by those whose row tile is one row."""
-    work = tl.full([], 0, tl.int64)
-    loaded = tl.full([CHUNK], 0, tl.int64)
-    for base in range(0, total, CHUNK):
-        q_tile = base + tl.arange(0, CHUNK)
-        valid = q_tile < total
-        number = tl.where(valid, _interleave(q_tile, total, C), 0)
+) -> tl.tuple:
+    """Fill in the query tiles, from the last, with each chunk sorted as in `_by_priority`.
+
+    Returns terms of their KV tiles, and of the tokens loaded by those whose row tile is one row.
+    """
+    work = tl.full([CHUNK], 0, tl.int64)
+    loaded = work
+    for base in range(total - tl.cdiv(total, CHUNK) * CHUNK, total, CHUNK):
+        valid = base + tl.arange(0, CHUNK) >= 0
+        number = tl.where(valid, total - 1 - base - tl.arange(0, CHUNK), 0)
         row = search(rows, scratch.ROW_FIRST_Q_TILE, count - 1, number)
         tile_stop = tl.load(at(rows, scratch.ROW_TILE_STOP, row))
         query = (number - tl.load(at(rows, scratch.ROW_FIRST_Q_TILE, row))) * C.queries_per_tile
@@ -194,7 +188,7 @@ def _list_q_tiles(
         left = tl.load(at(rows, scratch.ROW_FIRST_QUERY, tile_stop)) - query
         size = tl.minimum(left, C.queries_per_tile)
         first_kv_tile = tl.load(at(rows, scratch.ROW_FIRST_KV_TILE, row))
-        kv_tiles = tl.load(at(rows, scratch.ROW_FIRST_KV_TILE, tile_stop)) - first_kv_tile
+        listed = tl.load(at(rows, scratch.ROW_FIRST_KV_TILE, tile_stop)) - first_kv_tile
 
         # A query tile of a lone row runs only as far as its own queries see.
         alone = valid & (tile_stop == row + 1)
@@ -204,31 +198,17 @@ def _list_q_tiles(
         end = tl.cdiv(tl.load(entry + fields.QUERY_STOP, mask=alone, other=0), C.block_n)
         start = read(rows, scratch.ROW_START, row, alone)
         first_kv_tile += begin - start // C.block_n
-        kv_tiles = tl.where(alone, end - begin, kv_tiles)
+        kv_tiles = tl.where(alone, end - begin, listed)
         last = tl.minimum(end * C.block_n, read(rows, scratch.ROW_LENGTH, row, alone))
         loaded += last - tl.maximum(begin * C.block_n, start)
+        work += tl.where(valid, kv_tiles, 0)
 
-        costs = tl.where(valid, kv_tiles + C.overhead, 0).to(tl.int64)
+        priority = tl.minimum(tl.exp2(tl.ceil(tl.log2(tl.maximum(kv_tiles, 1.0)))), listed)
+        key = tl.minimum(priority, 2**22).to(tl.int32) * CHUNK - tl.arange(0, CHUNK)
+        key = tl.where(valid, key, -CHUNK)
+        q_tile = tl.maximum(base, 0) + tl.sum((key[:, None] > key[None, :]).to(tl.int32), 0)
         tl.store(at(q_tiles, scratch.Q_TILE_FIRST_KV_TILE, q_tile), first_kv_tile, mask=valid)
         tl.store(at(q_tiles, scratch.Q_TILE_KV_TILES, q_tile), kv_tiles, mask=valid)
         tl.store(at(q_tiles, scratch.Q_TILE_QUERY, q_tile), query, mask=valid)
         tl.store(at(q_tiles, scratch.Q_TILE_QUERIES, q_tile), size, mask=valid)
-        work_at = at(q_tiles, scratch.Q_TILE_WORK, q_tile)
-        tl.store(work_at, work + tl.cumsum(costs, 0) - costs, mask=valid)
-        work += tl.sum(costs)
-    tl.store(at(q_tiles, scratch.Q_TILE_WORK, total), work)
-    return loaded
-
-
-@triton.jit
-def _interleave(index: tl.tensor, total: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Which query tile to list at each index, so that neighbours fall to different workers.
-
-    They then run at the same time, and L2 serves what they share to all but one.
-    """
-    waves = tl.cdiv(total, C.workers)
-    workers = tl.cdiv(total, waves)
-    full = total - workers * (waves - 1)  # the workers that have a query tile in the last wave
-    early = index < full * waves
-    index, size = tl.where(early, index, index - full), tl.where(early, waves, waves - 1)
-    return index // tl.maximum(size, 1) + index % tl.maximum(size, 1) * workers
+    return work, loaded

@@ -5,10 +5,12 @@ import triton.language as tl
 
 from kvgrove.attn.plan import fields
 from kvgrove.attn.planning.device import scratch
+from kvgrove.attn.planning.device.balance import CANDIDATES
 from kvgrove.attn.planning.device.scratch import CHUNK, at, planning_kernel, read
 from kvgrove.runtime.kernels import griddep_wait
 
 KV_TILES_AT_ONCE = tl.constexpr(64)
+_MOST_CANDIDATES = tl.constexpr(CANDIDATES)
 
 
 @planning_kernel
@@ -68,10 +70,11 @@ def write_kv_tiles(
 @planning_kernel
 def write_items(
     q_tiles_ptr: tl.tensor,  # [Q_TILE_FIELDS, q_tile_stride]
-    workers_ptr: tl.tensor,  # [candidates, WORKER_FIELDS, padded_workers]
+    schedules_ptr: tl.tensor,  # [candidates, schedule_stride]
     times_ptr: tl.tensor,  # [candidates] float32
     plan_ptr: tl.tensor,
     q_tile_stride: tl.int32,
+    schedule_stride: tl.int32,
     candidates: tl.int32,
     merges: tl.int32,
     queries_at: tl.int32,
@@ -80,112 +83,109 @@ def write_items(
     kv_tiles_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """One CTA writes one work list, of which only the first and last items can be split.
-
-    Split items are numbered in order. The partial of query q in item n is listed at sources[q, n].
-    """
+    """The CTAs take the items of the fastest schedule in turn. Its first ones start work lists."""
     griddep_wait(C.overlap)
-    worker, q_tiles = tl.program_id(0), (q_tiles_ptr, q_tile_stride)
-    each = tl.arange(0, C.padded_workers)
+    cta, ctas, each = tl.program_id(0), tl.num_programs(0), tl.arange(0, _MOST_CANDIDATES)
     best = tl.argmin(tl.load(times_ptr + each, mask=each < candidates, other=float("inf")), 0)
-    starts = (workers_ptr + best * scratch.WORKER_FIELDS * C.padded_workers, C.padded_workers)
-    first = tl.load(at(starts, scratch.WORKER_Q_TILE, worker))
-    first_offset = tl.load(at(starts, scratch.WORKER_OFFSET, worker))
-    last_offset = tl.load(at(starts, scratch.WORKER_OFFSET, worker + 1))
-    last = tl.load(at(starts, scratch.WORKER_Q_TILE, worker + 1)) - tl.where(last_offset > 0, 0, 1)
+    schedule_ptr = schedules_ptr + best * schedule_stride
+    items = tl.load(schedule_ptr + scratch.SCHEDULE_ITEMS)
+    q_tiles = (q_tiles_ptr, q_tile_stride)
+    offsets = (queries_at, merges_at, sources_at, kv_tiles_at)
+    for index in range(cta, items, ctas):
+        work = _resolve_work(q_tiles, schedule_ptr, index, plan_ptr, offsets, C)
+        write_item(plan_ptr, index, work, _next_item(schedule_ptr, index, items))
+    for idle in range(items + cta, C.workers, ctas):
+        write_item(plan_ptr, idle, (0, 0, 1, 0, 0, 0, -1), -1)
 
-    # Which workers start inside a query tile, and which of those are the first to.
-    start_q_tile = tl.load(at(starts, scratch.WORKER_Q_TILE, each))
-    split = tl.load(at(starts, scratch.WORKER_OFFSET, each)) > 0
-    resplit = read(starts, scratch.WORKER_OFFSET, each - 1, split) > 0
-    resplit &= read(starts, scratch.WORKER_Q_TILE, each - 1, split) == start_q_tile
-    first_split = split & ~resplit
-    split_items = split.to(tl.int32) + first_split.to(tl.int32)
-    merged = read(q_tiles, scratch.Q_TILE_QUERIES, start_q_tile, first_split).to(tl.int32)
-
-    bounds = (first, first_offset, last, last_offset)
-    _write_work_list(plan_ptr, q_tiles, worker, bounds, C)
-    tl.debug_barrier()
-    tables = (plan_ptr, plan_ptr + sources_at, plan_ptr + kv_tiles_at)
-    if first_offset > 0:
-        number = tl.sum(tl.where(each <= worker, split_items, 0)) - 1
-        _split_item(tables, worker, number, C)
-    if (last_offset > 0) & ((first_offset == 0) | (last > first)):
-        number = tl.sum(tl.where(each <= worker + 1, split_items, 0)) - 2
-        _split_item(tables, tl.where(last > first, C.workers + last, worker), number, C)
-        query = tl.arange(0, C.padded_queries)
-        valid = query < tl.load(at(q_tiles, scratch.Q_TILE_QUERIES, last))
-        listed = tl.load(at(q_tiles, scratch.Q_TILE_QUERY, last)) + query
-        queries = plan_ptr + queries_at + listed * fields.QUERY_WIDTH
-        token = tl.load(queries + fields.QUERY_TOKEN, mask=valid)
-        merge = tl.sum(tl.where(each <= worker, merged, 0)) + query
-        entry = plan_ptr + merges_at + merge * fields.MERGE_WIDTH
-        count = tl.sum(tl.where(start_q_tile == last, split_items, 0))
-        tl.store(entry + fields.MERGE_TOKEN, token, mask=valid)
-        tl.store(entry + fields.MERGE_FIRST, query * 2 * C.workers + number, mask=valid)
-        tl.store(entry + fields.MERGE_COUNT, count, mask=valid)
-
-    for base in range(tl.sum(merged) + worker * CHUNK, merges, C.workers * CHUNK):
+    used = tl.load(schedule_ptr + scratch.SCHEDULE_MERGES)
+    for base in range(used + cta * CHUNK, merges, ctas * CHUNK):
         unused = base + tl.arange(0, CHUNK)
         tokens = plan_ptr + merges_at + unused * fields.MERGE_WIDTH + fields.MERGE_TOKEN
         tl.store(tokens, -1, mask=unused < merges)
 
 
 @triton.jit
-def _write_work_list(
-    plan_ptr: tl.tensor, q_tiles: tl.tuple, worker: tl.tensor, bounds: tl.tuple, C: tl.constexpr
-) -> None:
-    """A worker's items, as if none were split. An idle worker gets an item with no query."""
-    first, first_offset, last, last_offset = bounds
-    for base in range(first, tl.maximum(first, last) + 1, C.padded_queries):
-        q_tile = base + tl.arange(0, C.padded_queries)
-        valid = q_tile <= last
-        size = read(q_tiles, scratch.Q_TILE_KV_TILES, q_tile, valid)
-        begin = tl.where(q_tile == first, first_offset, 0)
-        kv_tiles = tl.where((q_tile == last) & (last_offset > 0), last_offset, size) - begin
-        first_kv_tile = read(q_tiles, scratch.Q_TILE_FIRST_KV_TILE, q_tile, valid) + begin
-        may_reverse = 0 if C.deterministic else worker % 2  # see `host.write.write_items`
-        backwards = 2 * kv_tiles * may_reverse > size
-        first_kv_tile += tl.where(backwards, kv_tiles - 1, 0)
+def _resolve_work(
+    q_tiles: tl.tuple,
+    schedule_ptr: tl.tensor,
+    index: tl.tensor,
+    plan_ptr: tl.tensor,
+    offsets: tl.tuple,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """An item's fields. If it is split, its partials are listed, and the last adds the merges.
 
-        index = tl.where(q_tile == first, worker, C.workers + q_tile)
-        item = plan_ptr + fields.HEADER_WIDTH + index * fields.ITEM_WIDTH
-        kept = valid | (q_tile == first)
-        tl.store(item + fields.ITEM_FIRST_KV_TILE, first_kv_tile, mask=kept)
-        tl.store(item + fields.ITEM_KV_TILES, kv_tiles, mask=kept)
-        tl.store(item + fields.ITEM_DIRECTION, tl.where(backwards, -1, 1), mask=kept)
-        query = read(q_tiles, scratch.Q_TILE_QUERY, q_tile, valid)
-        tl.store(item + fields.ITEM_QUERY, query, mask=kept)
-        tl.store(item + fields.ITEM_START, 0, mask=kept)
-        queries = read(q_tiles, scratch.Q_TILE_QUERIES, q_tile, valid)
-        tl.store(item + fields.ITEM_STOP, queries, mask=kept)
-        tl.store(item + fields.ITEM_PARTIAL, -1, mask=kept)
-        following = tl.where(q_tile < last, C.workers + q_tile + 1, -1)
-        tl.store(item + fields.ITEM_NEXT, following, mask=kept)
+    Each split item has a number n under twice the workers, and query q's partial is sources[q, n].
+    """
+    queries_at, merges_at, sources_at, kv_tiles_at = offsets
+    entry = scratch.work_entry(schedule_ptr, index)
+    q_tile, offset = tl.load(entry + scratch.WORK_Q_TILE), tl.load(entry + scratch.WORK_OFFSET)
+    kv_tiles = tl.load(entry + scratch.WORK_KV_TILES)
+    first_item = tl.load(entry + scratch.WORK_FIRST_ITEM)
+    first = tl.load(at(q_tiles, scratch.Q_TILE_FIRST_KV_TILE, q_tile)) + offset
+    size = tl.load(at(q_tiles, scratch.Q_TILE_KV_TILES, q_tile))
+    query = tl.load(at(q_tiles, scratch.Q_TILE_QUERY, q_tile))
+    queries = tl.load(at(q_tiles, scratch.Q_TILE_QUERIES, q_tile))
+    start, stop, partial = 0, queries, -1
+    if kv_tiles < size:
+        start, stop = seen_by(plan_ptr + kv_tiles_at, first, first + kv_tiles, queries, C)
+        first_number, each = 2 * (first_item - q_tile), tl.arange(0, C.padded_queries)
+        number, valid = first_number + index - first_item, each < queries
+        partial, row = number * C.queries_per_tile, each * 2 * C.workers
+        own = tl.where((each >= start) & (each < stop), partial + each - start, -1)
+        tl.store(plan_ptr + sources_at + row + number, own, mask=valid)
+        if offset + kv_tiles == size:
+            listed = plan_ptr + queries_at + (query + each) * fields.QUERY_WIDTH
+            merge = tl.load(entry + scratch.WORK_MERGE) + each
+            to = plan_ptr + merges_at + merge * fields.MERGE_WIDTH
+            token = tl.load(listed + fields.QUERY_TOKEN, mask=valid)
+            tl.store(to + fields.MERGE_TOKEN, token, mask=valid)
+            tl.store(to + fields.MERGE_FIRST, row + first_number, mask=valid)
+            tl.store(to + fields.MERGE_COUNT, index + 1 - first_item, mask=valid)
+    may_reverse = 0 if C.deterministic else q_tile % 2  # see `host.write.write_items`
+    backwards = 2 * kv_tiles * may_reverse > size
+    first += tl.where(backwards, kv_tiles - 1, 0)
+    return first, kv_tiles, tl.where(backwards, -1, 1), query, start, stop, partial
 
 
 @triton.jit
-def _split_item(tables: tl.tuple, index: tl.tensor, number: tl.tensor, C: tl.constexpr) -> None:
-    """Narrow an item to the queries that see its KV tiles, and give each a partial."""
-    plan_ptr, sources_ptr, kv_tiles_ptr = tables
+def _next_item(schedule_ptr: tl.tensor, index: tl.tensor, items: tl.tensor) -> tl.tensor:
+    """The next of the same worker, or -1."""
+    worker = tl.load(scratch.work_entry(schedule_ptr, index) + scratch.WORK_WORKER)
+    base, found = index + 1, items
+    while base < found:
+        later = base + tl.arange(0, CHUNK)
+        workers_ptr = scratch.work_entry(schedule_ptr, later) + scratch.WORK_WORKER
+        is_own = tl.load(workers_ptr, mask=later < items, other=-1) == worker
+        base, found = base + CHUNK, tl.min(tl.where(is_own, later, items))
+    return tl.where(found < items, found, -1)
+
+
+@triton.jit
+def seen_by(
+    kv_tiles_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, queries: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """The range of a tile's `queries` that see any of the KV tiles first:end."""
+    masks_ptr, stops = kv_tiles_ptr + fields.KV_TILE_MASK, tl.full([CHUNK], 0, tl.int32)
+    start = tl.load(masks_ptr + first * C.kv_tile_width) & 255  # as they are listed depth first
+    for base in range(first, end, CHUNK):
+        kv_tile = tl.minimum(base + tl.arange(0, CHUNK), end - 1)
+        stops = tl.maximum(stops, tl.load(masks_ptr + kv_tile * C.kv_tile_width) >> 8 & 255)
+    return start, tl.minimum(tl.max(stops), queries)
+
+
+@triton.jit
+def write_item(plan_ptr: tl.tensor, index: tl.tensor, work: tl.tuple, following: tl.tensor) -> None:
     item = plan_ptr + fields.HEADER_WIDTH + index * fields.ITEM_WIDTH
-    first_kv_tile = tl.load(item + fields.ITEM_FIRST_KV_TILE)
-    kv_tiles = tl.load(item + fields.ITEM_KV_TILES)
-    direction, size = tl.load(item + fields.ITEM_DIRECTION), tl.load(item + fields.ITEM_STOP)
-    start, stop = 255, 0
-    for base in range(0, kv_tiles, CHUNK):
-        offset = tl.minimum(base + tl.arange(0, CHUNK), kv_tiles - 1)
-        kv_tile = first_kv_tile + direction * offset
-        mask = tl.load(kv_tiles_ptr + kv_tile * C.kv_tile_width + fields.KV_TILE_MASK)
-        start = tl.minimum(start, tl.min(mask & 255))
-        stop = tl.maximum(stop, tl.minimum(tl.max(mask >> 8 & 255), size))
+    first_kv_tile, kv_tiles, direction, query, start, stop, partial = work
+    tl.store(item + fields.ITEM_FIRST_KV_TILE, first_kv_tile)
+    tl.store(item + fields.ITEM_KV_TILES, kv_tiles)
+    tl.store(item + fields.ITEM_DIRECTION, direction)
+    tl.store(item + fields.ITEM_QUERY, query)
     tl.store(item + fields.ITEM_START, start)
     tl.store(item + fields.ITEM_STOP, stop)
-    tl.store(item + fields.ITEM_PARTIAL, number * C.queries_per_tile)
-    query = tl.arange(0, C.padded_queries)
-    sees = (query >= start) & (query < stop)
-    partial = tl.where(sees, number * C.queries_per_tile + query - start, -1)
-    tl.store(sources_ptr + query * 2 * C.workers + number, partial, mask=query < size)
+    tl.store(item + fields.ITEM_PARTIAL, partial)
+    tl.store(item + fields.ITEM_NEXT, following)
 
 
 @planning_kernel

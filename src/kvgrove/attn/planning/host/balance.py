@@ -36,31 +36,50 @@ def balance_q_tiles(
     Returns the schedule, the busiest worker's load, the splits, and the most in one query tile.
     """
     count, overhead = len(q_tiles), cost.overhead
-    waiting, splits = np.empty(count, np.int64), np.zeros(count, np.int64)
-    for q_tile in range(count):
-        waiting[q_tile] = pack_key(-q_tiles[q_tile, Q_TILE_KV_TILES], q_tile)
-    heapify(waiting, count)
+    last, remaining = count - 1, q_tiles[:, Q_TILE_KV_TILES].copy()
+    waiting, splits = _by_priority(q_tiles), np.zeros(count, np.int64)
     loads = np.zeros(workers, np.int64)
     least = max(min(overhead, quota // 2), 1)
     # One split fills each worker. What their overheads displace is then split `least` at a time.
     schedule = np.empty((count + workers * (overhead + 2), WORK_WIDTH), np.int64)
     items = busiest = deepest = 0
     while count:
-        negated, q_tile = unpack_key(waiting[0])
-        left, kv_tiles = -negated, max(quota - loads[0], least)
+        q_tile = last - unpack_key(waiting[0])[1]
+        left, kv_tiles = remaining[q_tile], max(quota - loads[0], least)
         kv_tiles += -kv_tiles & (cost.iteration_tiles - 1)
         if left - kv_tiles < least:
             kv_tiles, count = left, count - 1
             sift_down(waiting, count, 0, waiting[count])
         else:
-            sift_down(waiting, count, 0, pack_key(kv_tiles - left, q_tile))
-            splits[q_tile] += 1
+            sift_down(waiting, count, 0, pack_key(kv_tiles - left, last - q_tile))
+            remaining[q_tile], splits[q_tile] = left - kv_tiles, splits[q_tile] + 1
         load = loads[0] + kv_tiles + overhead
         sift_down(loads, workers, 0, load)
         end = q_tiles[q_tile, Q_TILE_FIRST_KV_TILE] + q_tiles[q_tile, Q_TILE_KV_TILES]
         set_work(schedule, items, end - left, kv_tiles, q_tile)
         items, busiest, deepest = items + 1, max(busiest, load), max(deepest, splits[q_tile])
     return schedule[:items], busiest, items - len(q_tiles), deepest
+
+
+@numba_jit
+def _by_priority(q_tiles: Ints) -> Ints:
+    """A heap of the query tiles, counted from the last, with the longest on top.
+
+    But a row's tiles count as equal within each power of two. They then run together, and find
+    that row in L2, where the tiles of many rows at once would not.
+    """
+    count = len(q_tiles)
+    heap, row_start, longest = np.empty(count, np.int64), -1, 0
+    for index in range(count):
+        q_tile = q_tiles[count - 1 - index]
+        priority = size = q_tile[Q_TILE_KV_TILES]
+        if q_tile[Q_TILE_FIRST_KV_TILE] == row_start:
+            priority = min(1 << int(np.ceil(np.log2(max(size, 1)))), max(longest, size))
+        else:
+            row_start, longest = q_tile[Q_TILE_FIRST_KV_TILE], size
+        heap[index] = pack_key(-priority, index)
+    heapify(heap, count)
+    return heap
 
 
 @numba_jit

@@ -7,8 +7,12 @@ struct Vectors {  // [tokens, q_heads, dim] of 16-bit values
   short* at(int token, int head) const { return first + token * token_stride + head * head_stride; }
 };
 
+struct TensorMaps {
+  TensorMap first, second;  // of K and V, or of MLA's latent and rotary parts
+};
+
 struct Arguments {
-  TensorMap first_map, second_map;  // of K and V, or of MLA's latent and rotary parts
+  TensorMaps maps;
   short* q_at;
   short* q_pe_at;
   short* out_at;

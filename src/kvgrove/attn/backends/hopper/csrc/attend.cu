@@ -50,8 +50,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0);
   if (warp < 4) {
     warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
-    if (warp == 0) run_producer<K, 0, FIRST_CHUNKS>(a, a.first_map);
-    else if (warp == 1) run_producer<V, FIRST_CHUNKS, SECOND_CHUNKS>(a, a.second_map);
+    if (warp == 0) run_producer<K, 0, FIRST_CHUNKS>(a, a.maps.first);
+    else if (warp == 1) run_producer<V, FIRST_CHUNKS, SECOND_CHUNKS>(a, a.maps.second);
     else run_loader(a);
   } else {
     warpgroup_reg_alloc<CONSUMER_REGISTERS>();

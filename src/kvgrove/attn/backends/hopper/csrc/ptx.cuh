@@ -44,16 +44,18 @@ inline bool elect_one() {
   return chosen;
 }
 
-// Waits until so many threads have arrived at the named barrier `id`.
+// Waits until so many threads have arrived at the named barrier `id`. Unlike `bar.sync`, this form
+// lets them arrive from different places in the code.
 inline void bar_sync(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // The same, and returns whether any of their predicates was true.
 inline bool bar_sync_or(int id, int threads, bool predicate) {
   u32 any;
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, "
+      "p; }"
       : "=r"(any)
       : "r"(id), "r"(threads), "r"(u32(predicate))
       : "memory");
@@ -62,7 +64,7 @@ inline bool bar_sync_or(int id, int threads, bool predicate) {
 
 // Arrives without waiting.
 inline void bar_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // An mbarrier in shared memory. A phase ends with its last arrival and its last expected byte.
