@@ -86,8 +86,9 @@ def _schedule(
                 tl.store(entry + scratch.WORK_FIRST_ITEM, first_item)
                 tl.store(entry + scratch.WORK_MERGE, merges)
                 items, done = items + 1, done + kv_tiles
-            merges += pick(queries, (base + lane == q_tile) & (items > first_item + 1))
-            depth = tl.maximum(depth, items - first_item - 1)
+            if items > first_item + 1:
+                merges += pick(queries, base + lane == q_tile)
+                depth = tl.maximum(depth, items - first_item - 1)
     lead = tl.max(tl.where(each < C.workers, keys, 0)) // C.padded_workers
     return items, merges, quota - room + lead, depth
 
