@@ -34,7 +34,7 @@ def signature(arguments: Iterable[object]) -> tuple[tuple[object, ...], list[int
             traits.append(each)
         elif isinstance(each, Tensor):
             addresses.append(address := each.data_ptr())
-            device = each.get_device() if address else each.device  # quicker, but blind to "meta"
+            device = index if (index := each.get_device()) >= 0 else each.device  # which is slower
             traits += (
                 each.shape,
                 each.stride(),
