@@ -8,11 +8,15 @@ import torch
 from torch.testing import assert_close
 
 import kvgrove as kg
+from kvgrove.attn import planner
+from kvgrove.attn.planning.host.build import every_plan
 from kvgrove.bench.reference import exact_attention, relative_error
 from tests.attn.scenes import decode_scene, tree_scene
 
 
-def test_rows_in_any_order_ending_anywhere(device):
+def test_rows_in_any_order_ending_anywhere(device, monkeypatch):
+    # The first candidate has full tiles. For so small a batch, a tile for each row may be faster.
+    monkeypatch.setattr(planner, "build_plan", lambda *given: every_plan(*given)[0])
     trunk = list(range(12))
     rows = [[*trunk, 20], trunk, [30, 31], trunk, [*trunk[:8], 21, 22], trunk, trunk]
     scene = decode_scene(rows, [200, 192, 17, 70, 150, 192, 128], device)

@@ -65,8 +65,9 @@ def _find_best_starts(rows: tl.tuple, count: tl.tensor, C: tl.constexpr) -> None
     near = tl.full([C.padded_queries], _UNREACHED, tl.int32), offset
     cost = offset * 0  # of the best cuts up to the current row, the one before it included
     ahead = _read_cuts(rows, offset, count, C)
-    # Rows that share nothing go together in a tile for each worker, if tiles can be split later.
-    together = 1 if C.deterministic else tl.minimum(tl.cdiv(count, C.workers), C.queries_per_tile)
+    # Rows that share nothing go together, a worker's share at a time, if tiles can be split later.
+    share = tl.cdiv(tl.load(at(rows, scratch.ROW_FIRST_QUERY, count)), C.workers)
+    together = 1 if C.deterministic else tl.minimum(tl.maximum(share, 1), C.queries_per_tile)
     for base in range(0, count, C.padded_queries):
         row = base + offset
         firsts, near_ends, far_ends, reuse_start, reuse_stop = ahead
