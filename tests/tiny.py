@@ -114,6 +114,23 @@ def token_ids(results):
     return [[output.token_ids for output in result.outputs] for result in results]
 
 
+def count_tokens(llm):
+    """A list that gets the number of tokens in each of the model's steps."""
+    counts, embed = [], llm._engine.model._module.model.embed_tokens
+    embed.register_forward_hook(lambda module, args, out: counts.append(out.shape[1]))
+    return counts
+
+
+def holds_nothing(llm):
+    return llm._engine.blocks.num_free_blocks == llm._engine.blocks.num_blocks
+
+
+@torch.no_grad()
+def own_logits(model, tokens):
+    """[tokens, vocabulary], on the CPU."""
+    return model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0].cpu()
+
+
 @torch.no_grad()
 def logprob_errors(model, results, **inputs):
     """For each generated token, the largest error among the log-probabilities it came with."""

@@ -25,8 +25,11 @@ _HOMES = {
     "PrefixCache": "kvgrove.blocks.prefix_cache",
     "block_keys": "kvgrove.blocks.keys",
     "cache_ops": "kvgrove.cache_ops",
+    "AsyncLLM": "kvgrove.engine.async_llm",
+    "BeamSearchParams": "kvgrove.engine.params",
     "LLM": "kvgrove.engine.llm",
     "SamplingParams": "kvgrove.engine.params",
+    "StructuredOutputsParams": "kvgrove.engine.params",
     "get_rope": "kvgrove.rope.build",
     "mrope_positions": "kvgrove.rope.positions",
     "rope_and_cache": "kvgrove.rope.fused",
@@ -50,8 +53,11 @@ if TYPE_CHECKING:
     from kvgrove.blocks.limits import OutOfBlocksError as OutOfBlocksError
     from kvgrove.blocks.pool import BlockPool as BlockPool
     from kvgrove.blocks.prefix_cache import PrefixCache as PrefixCache
+    from kvgrove.engine.async_llm import AsyncLLM as AsyncLLM
     from kvgrove.engine.llm import LLM as LLM
+    from kvgrove.engine.params import BeamSearchParams as BeamSearchParams
     from kvgrove.engine.params import SamplingParams as SamplingParams
+    from kvgrove.engine.params import StructuredOutputsParams as StructuredOutputsParams
     from kvgrove.rope.build import get_rope as get_rope
     from kvgrove.rope.config import rope_from_config as rope_from_config
     from kvgrove.rope.fused import rope_and_cache as rope_and_cache

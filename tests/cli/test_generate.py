@@ -100,7 +100,7 @@ def test_ctrl_c_in_a_compiled_call_is_still_ctrl_c(generate, monkeypatch):
     def as_numba_reports_it(self, work):
         raise SystemError("returned a result with an exception set") from KeyboardInterrupt()
 
-    monkeypatch.setattr(Runner, "launch", as_numba_reports_it)
+    monkeypatch.setattr(Runner, "forward", as_numba_reports_it)
     assert generate("x").code == 130
 
 
@@ -183,16 +183,16 @@ def test_an_interrupted_run_resumes_to_the_same_lines(generate, tmp_path, monkey
     records = [{"prompt": "x", "max_tokens": count, "ignore_eos": True} for count in (8, 2, 8)]
     source, target = write_lines(tmp_path / "in.jsonl", *records), tmp_path / "out.jsonl"
     command = ("--input", source, "--seed", 5, "-n", 2, "--output")
-    launch, on_disk = Runner.launch, []
+    forward, on_disk = Runner.forward, []
 
     def interrupted(self, work):
         if work.samples[0].num_drawn == 5:
             on_disk.extend(read_lines(target))
             os.kill(os.getpid(), number)
-        return launch(self, work)
+        return forward(self, work)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "launch", interrupted)
+        patch.setattr(Runner, "forward", interrupted)
         usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & ignores it
         outcome = generate(*command, target)
         signal.signal(signal.SIGINT, usual)

@@ -1,5 +1,6 @@
 import itertools
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,15 @@ from hypothesis import strategies as st
 
 import kvgrove as kg
 from kvgrove.engine.graphs import DecodeGraphs
-from tests.tiny import logprob_errors, random_tokens, sampled, tiny, token_ids
+from tests.tiny import (
+    count_tokens,
+    holds_nothing,
+    logprob_errors,
+    random_tokens,
+    sampled,
+    tiny,
+    token_ids,
+)
 
 COMMON = random_tokens(21)
 PROMPTS = [COMMON + random_tokens(3, 1), [5], COMMON + random_tokens(9, 2), COMMON, COMMON[:8]]
@@ -26,17 +35,6 @@ def alone(llama):
     """The tokens of each prompt, with a roomy engine to itself."""
     pairs = zip(PROMPTS, PARAMS, strict=True)
     return [token_ids(kg.LLM(llama, num_blocks=64).generate(*pair))[0] for pair in pairs]
-
-
-def count_tokens(llm):
-    """A list that gets the number of tokens in each of the model's steps."""
-    counts, embed = [], llm._engine.model._module.model.embed_tokens
-    embed.register_forward_hook(lambda module, args, out: counts.append(out.shape[1]))
-    return counts
-
-
-def holds_nothing(llm):
-    return llm._engine.blocks.num_free_blocks == llm._engine.blocks.num_blocks
 
 
 @settings(max_examples=12)
@@ -115,21 +113,24 @@ def test_cuda_graphs_give_the_tokens_of_the_cpu(alone, num_blocks):
 
 
 @pytest.mark.gpu
-def test_no_step_waits_for_the_gpu():
-    llm = kg.LLM(tiny("llama").cuda())
-    llm.generate(PROMPTS, PARAMS)
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_no_step_waits_for_the_gpu(mode):
+    llm = kg.LLM(tiny("llama").cuda(), num_blocks=64, logprobs_mode=mode)
+    everything = {"repetition_penalty": 1.2, "frequency_penalty": 1, "allowed_token_ids": range(99)}
+    params = [*PARAMS[1:], sampled(**everything, min_p=0.1, logprobs=2, prompt_logprobs=2)]
+    llm.generate(PROMPTS, params)
     llm.reset_prefix_cache()
-    launch = llm._engine.runner.launch
 
-    def watched(work):
+    def watched(queue, *arguments):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return launch(work)
+            return queue(*arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    llm._engine.runner.launch = watched
-    assert len(llm.generate(PROMPTS, PARAMS)) == len(PROMPTS)
+    runner = llm._engine.runner
+    runner.forward, runner.draw = partial(watched, runner.forward), partial(watched, runner.draw)
+    assert len(llm.generate(PROMPTS, params)) == len(PROMPTS)
 
 
 def test_ctrl_c_anywhere_in_the_bookkeeping_leaves_a_sound_engine(llama, alone):

@@ -48,6 +48,18 @@ def test_logits_match_and_the_image_is_part_of_the_key(family, place, monkeypatc
     assert llm.stats.preemptions > 0
 
 
+def test_scores_follow_each_prompts_own_image():
+    model = tiny("qwen2_vl")
+    llm = kg.LLM(model, block_size=4, num_blocks=40, max_num_batched_tokens=13)
+    prompts = [with_images(TWO_IMAGES, patches(seed)) for seed in (0, 1)]
+    params = sampled(n=3, max_tokens=5, top_k=3, logprobs=0, logit_bias={IMAGE: -99})
+    drawn = llm.generate(prompts, params)
+    llm.reset_prefix_cache()
+    for scored, result in zip(llm.score(prompts, token_ids(drawn)), drawn, strict=True):
+        for score, sample in zip(scored.outputs, result.outputs, strict=True):
+            assert score.token_logprobs == pytest.approx(sample.token_logprobs, abs=1e-4)
+
+
 def test_a_missing_processor_or_package_is_named(tmp_path, monkeypatch):
     tiny("qwen2_vl").save_pretrained(tmp_path)
     llm, prompt = kg.LLM(tmp_path, device="cpu"), with_images([IMAGE], Image.new("RGB", (8, 8)))

@@ -15,8 +15,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from kvgrove.engine.core import Engine, EngineConfig
+from kvgrove.engine.config import EngineConfig
+from kvgrove.engine.core import Engine
 from kvgrove.engine.graphs import DecodeGraphs, Forward
+from kvgrove.engine.jobs.generation import Generation
 from kvgrove.engine.outputs import RequestOutput
 from kvgrove.engine.params import SamplingParams
 from kvgrove.engine.planning import Planning
@@ -137,7 +139,7 @@ class Contender:
         start = time.perf_counter()
         ends = [
             (time.perf_counter(), event.num_decoding == workload.rows)
-            for event in self._engine.run(requests)
+            for event in self._engine.run(Generation(requests, None))
             if isinstance(event, Work)
         ]
         seconds, after = time.perf_counter() - start, self._engine.stats
@@ -161,7 +163,7 @@ class Contender:
     def profile(self, workload: Workload) -> list[tuple[str, float, float]]:
         """The name, start and end of all that the device runs in some full decode steps."""
         on_gpu, kinds = self._model.device.type == "cuda", torch.profiler.ProfilerActivity
-        events = self._engine.run(self._requests(workload))
+        events = self._engine.run(Generation(self._requests(workload), None))
         full = (e for e in events if isinstance(e, Work) and e.num_decoding == workload.rows)
         if next(full, None) is None:
             return []
@@ -190,7 +192,7 @@ class Contender:
     def _generate(
         self, prompts: list[list[int]], params: list[SamplingParams]
     ) -> list[RequestOutput]:
-        events = self._engine.run(self._as_requests(prompts, params))
+        events = self._engine.run(Generation(self._as_requests(prompts, params), None))
         return [event for event in events if isinstance(event, RequestOutput)]
 
     def _warm_up(self, name: str, workload: Workload) -> None:

@@ -71,9 +71,10 @@ class PrefixCache:
         salt: Label | None = None,
         lora: Lora | None = None,
         images: Iterable[Image] = (),
+        max_cached: int | None = None,
     ) -> int:
         """How many tokens `admit` would find. Changes nothing, not even the order of eviction."""
-        _, reusable = self._read_prompt(tokens, salt, lora, images)
+        _, reusable = self._read_prompt(tokens, salt, lora, images, max_cached)
         return sum(map(len, self._store.find(reusable))) * self.block_size
 
     def admit(
@@ -83,14 +84,16 @@ class PrefixCache:
         salt: Label | None = None,
         lora: Lora | None = None,
         images: Iterable[Image] = (),
+        max_cached: int | None = None,
     ) -> CachedSequence:
         """Start a sequence, with blocks for its whole prompt. `num_cached` says how much was found.
 
-        At least one token is left to compute. The keyword arguments are those of `block_keys`.
+        At least one token is left to compute, and at most `max_cached` are found. The other keyword
+        arguments are those of `block_keys`.
         """
         store = self._store
         self._batches.close_forgotten()
-        sequence, reusable = self._read_prompt(tokens, salt, lora, images)
+        sequence, reusable = self._read_prompt(tokens, salt, lora, images, max_cached)
         on_device, on_host = store.find(reusable)
         sequence._blocks = _row(store.fetch(on_device, on_host, self._blocks_for(len(sequence))))
         sequence._num_cached = (len(on_device) + len(on_host)) * self.block_size
@@ -291,15 +294,23 @@ class PrefixCache:
         return rows
 
     def _read_prompt(
-        self, tokens: Tokens, salt: Label | None, lora: Lora | None, images: Iterable[Image]
+        self,
+        tokens: Tokens,
+        salt: Label | None,
+        lora: Lora | None,
+        images: Iterable[Image],
+        max_cached: int | None,
     ) -> tuple[CachedSequence, list[bytes]]:
-        """A sequence with no blocks yet, and the keys of the blocks before its last token."""
+        """A sequence with no blocks yet, and the keys of the blocks that a hit may supply."""
         ids = as_tokens(tokens)
         if not ids:
             raise ValueError("tokens must hold at least one token, got none")
+        most = len(ids) if max_cached is None else check_int("max_cached", max_cached, 0)
         chain = Chain.start(self.block_size, len(ids), salt, lora, images)
         keys = chain.extend([], ids, (len(ids) - 1) // self.block_size)
-        return CachedSequence(chain, ids, array("i"), keys[:], len(ids), 0, 0), keys
+        return CachedSequence(chain, ids, array("i"), keys[:], len(ids), 0, 0), keys[
+            : most // self.block_size
+        ]
 
     def _receipt_of(self, batch: Batch) -> Receipt:
         if not isinstance(batch, Batch):

@@ -18,7 +18,7 @@ def list_prompts(prompts: Any, pad: int | None, vision: Vision | None) -> list[A
         return encoded_rows(prompts, vision, pad)
     if isinstance(prompts, str | bytes | Mapping) or is_message(prompts):
         return [prompts]
-    listed = _listed("prompts", prompts)
+    listed = as_list("prompts", prompts)
     if listed and (isinstance(listed[0], Integral) or is_message(listed[0])):
         return [listed]
     _refuse_padding(listed, pad)
@@ -50,7 +50,7 @@ def encoded_rows(encoded: Any, vision: Vision | None, pad: int | None = None) ->
     ]
 
 
-def _listed(name: str, values: Any) -> list[Any]:
+def as_list(name: str, values: Any) -> list[Any]:
     plain = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(plain, Iterable):
         raise TypeError(f"{name} must be a list, got {type(values).__name__}")
@@ -58,9 +58,9 @@ def _listed(name: str, values: Any) -> list[Any]:
 
 
 def _rows(name: str, values: Any) -> list[list[Any]]:
-    listed = _listed(name, values)
+    listed = as_list(name, values)
     is_flat = not listed or isinstance(listed[0], Integral)
-    return [listed] if is_flat else [_listed(f"a row of {name}", row) for row in listed]
+    return [listed] if is_flat else [as_list(f"a row of {name}", row) for row in listed]
 
 
 def _refuse_padding(prompts: list[Any], pad: int | None) -> None:

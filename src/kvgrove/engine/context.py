@@ -17,12 +17,13 @@ class ForwardContext(NamedTuple):
     slots: Tensor  # [T]
     positions: Tensor  # [T], or [3, T] for M-RoPE
     layers: Iterator[tuple[Tensor, Tensor, Attend]]  # K cache, V cache, attention
+    kv_cache_dtype: str
 
     def attend(
         self, module: nn.Module, q: tuple[Tensor, ...], k: Tensor, v: Tensor, **options: Any
     ) -> Tensor:
         k_cache, v_cache, attend = next(self.layers)
-        reshape_and_cache_flash(k, v, k_cache, v_cache, self.slots)
+        reshape_and_cache_flash(k, v, k_cache, v_cache, self.slots, self.kv_cache_dtype)
         if is_latent(module):
             k_cache, v_cache = k_cache[:, :, 0], v_cache[:, :, 0]
         out: Tensor = attend(*q, k_cache, v_cache, **options)

@@ -1,8 +1,8 @@
 """The engine behind `LLM`: a model, its cache, and the steps that turn requests into results."""
 
+import gc
 import time
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
 from threading import Lock
 from typing import Any
 
@@ -10,12 +10,13 @@ import torch
 
 from kvgrove.blocks.prefix_cache import PrefixCache
 from kvgrove.engine import memory
+from kvgrove.engine.config import EngineConfig
+from kvgrove.engine.grammar import Grammars
 from kvgrove.engine.graphs import DecodeGraphs
-from kvgrove.engine.loop import first_samples, run_steps
+from kvgrove.engine.loop import Job, Result, run_steps
 from kvgrove.engine.model import PagedModel, context_length
-from kvgrove.engine.outputs import RequestOutput, Stats
+from kvgrove.engine.outputs import Stats
 from kvgrove.engine.planning import Planning
-from kvgrove.engine.requests import Request
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduler import Scheduler, Work
 from kvgrove.engine.selfcheck import check_logits
@@ -25,33 +26,6 @@ from kvgrove.models.layers import refusing
 from kvgrove.models.loading import check_weights, unwrap
 from kvgrove.models.snapshot import Snapshot, Values
 from kvgrove.runtime.backend import CPU
-from kvgrove.runtime.scalars import check_float, check_int
-
-
-@dataclass
-class EngineConfig:
-    """The arguments of `LLM` that size the engine."""
-
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int = 8192
-    gpu_memory_utilization: float = 0.9
-    block_size: int = 16
-    num_blocks: int | None = None
-    num_host_blocks: int = 0
-    enforce_eager: bool = False
-
-    def __post_init__(self) -> None:
-        tokens = check_int("max_num_batched_tokens", self.max_num_batched_tokens, 1)
-        self.max_num_batched_tokens = tokens
-        self.max_num_seqs = min(check_int("max_num_seqs", self.max_num_seqs, 1), tokens)
-        share = check_float("gpu_memory_utilization", self.gpu_memory_utilization)
-        if not 0 < share <= 1:
-            raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, got {share}")
-        self.block_size = check_int("block_size", self.block_size, 1, 256)
-        if self.num_blocks is not None:
-            self.num_blocks = check_int("num_blocks", self.num_blocks, 1)
-        self.num_host_blocks = check_int("num_host_blocks", self.num_host_blocks, 0)
 
 
 class Engine:
@@ -70,6 +44,7 @@ class Engine:
         make_graphs: Callable[[int], DecodeGraphs] = DecodeGraphs,
     ) -> None:
         self.tokenizer, self.config, self.stats = tokenizer, config, Stats()
+        self.grammars, self.is_asleep = Grammars(tokenizer), False
         self._source, self._is_shared = source, is_shared
         self._make_planning, self._make_graphs = make_planning, make_graphs
         self._cache: memory.KVCache | None = None
@@ -92,6 +67,8 @@ class Engine:
     def refresh(self) -> None:
         """Catch up with the caller's model. Comes before a call's requests are read."""
         with self._alone():
+            if self.is_asleep:
+                raise RuntimeError("this LLM is asleep: call wake_up() first")
             if not self._is_shared:
                 return
             before = self._snapshot
@@ -104,23 +81,50 @@ class Engine:
                 self._forget()
             self._snapshot = now
 
+    def is_stale(self) -> bool:
+        """In the middle of a call: whether the caller's model may have changed since it began."""
+        if not (before := self._snapshot):
+            return self._is_shared
+        now = Snapshot(self._source, after=before)
+        return bool(now.skipped) or (now.structure, now.weights) != (
+            before.structure,
+            before.weights,
+        )
+
+    def sleep(self) -> None:
+        """Give back the memory of the cache, and of the graphs that hold its addresses."""
+        with self._alone():
+            self.is_asleep, self._cache = True, None
+            vars(self).pop("runner", None)
+            self._forget()
+            gc.collect()
+            if self.model.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def wake_up(self) -> None:
+        """The cache is sized anew, by the memory that is free now."""
+        with self._alone():
+            if self.is_asleep:
+                self._equip(self._snapshot)
+                self.is_asleep = False
+
     def reset_prefix_cache(self) -> None:
         with self._alone():
             self._forget()
 
-    def run(self, requests: list[Request]) -> Generator[RequestOutput | Work, None, None]:
+    def run(self, job: Job[Result]) -> Generator[Result | Work, None, None]:
         """An exception can strike in the middle of the bookkeeping, so that is then begun anew."""
         config, stats, device = self.config, self.stats, self.model.device
         with self._alone(), _on(device):
             if self._interrupted:
                 self._forget()
-            samples = first_samples(requests, self.tokenizer)
+            tokens = config.max_num_batched_tokens
             scheduler = Scheduler(
-                self.blocks, samples, config.max_num_seqs, config.max_num_batched_tokens, stats
+                self.blocks, config.max_num_seqs if job.draws else tokens, tokens, stats
             )
             self._interrupted, start = True, time.perf_counter()
             try:
-                yield from run_steps(scheduler, self.runner, self.tokenizer, stats)
+                yield from run_steps(job, scheduler, self.runner)
                 self._interrupted = False
             except SystemError as error:  # what Numba makes of a Ctrl-C in one of its calls
                 if _began_as_interrupt(error):
@@ -143,14 +147,21 @@ class Engine:
     @torch.no_grad()
     def _build(self) -> None:
         """Rewire the model as it is now. Of what was there, only the cache's memory is kept."""
-        config, source, self._snapshot = self.config, self._source, None
+        source, self._snapshot = self._source, None
         vars(self).pop("runner", None)  # its graphs' memory may be needed
         check_weights(source)
         device = unwrap(source).device
         with _on(device), torch.autocast(device.type, enabled=False):
             before = Snapshot(source) if self._is_shared else None
-            self.model = model = self._checked_model()
+            self.model = self._checked_model()
             snapshot = before and self._settled(before)
+        self._equip(snapshot)
+
+    @torch.inference_mode(False)
+    def _equip(self, snapshot: Snapshot | None) -> None:
+        """An empty cache, and a runner with plans and graphs for it."""
+        config, model, device = self.config, self.model, self.model.device
+        with _on(device):
             cache = self._cache_for(model)
         self._forget()
         rows, longest = config.max_num_seqs, min(model.max_len, self.capacity)
@@ -160,7 +171,8 @@ class Engine:
         # A graph would replay a hook's kernels, but not what the hook does in Python.
         is_eager = config.enforce_eager or device.type == "cpu" or (snapshot and snapshot.skipped)
         graphs = None if is_eager else self._make_graphs(rows)
-        self.runner = Runner(model, cache, planning, graphs, self.stats)
+        is_processed = config.logprobs_mode == "processed_logprobs"
+        self.runner = Runner(model, cache, planning, graphs, self.stats, is_processed)
         self._snapshot = snapshot
 
     def _checked_model(self) -> PagedModel:
@@ -192,13 +204,14 @@ class Engine:
         key = (model.layers, model.dtype, model.device, model.max_len)
         if self._cache is None or key != self._cache_key:
             self._cache = None
-            size = memory.block_bytes(model.layers, model.dtype, block_size)
+            dtype = memory.FP8_DTYPES.get(config.kv_cache_dtype, model.dtype)
+            size = memory.block_bytes(model.layers, dtype, block_size)
             memory.check_room("num_blocks", config.num_blocks or 0, size, model.device)
             memory.check_room("num_host_blocks", config.num_host_blocks, size, CPU)
-            self._num_blocks = config.num_blocks or self._blocks_that_fit()
+            self._num_blocks = config.num_blocks or self._blocks_that_fit(size)
             sizes = (block_size, self._num_blocks, config.num_host_blocks)
             self._cache_key = key
-            self._cache = memory.KVCache(model.layers, model.dtype, model.device, *sizes)
+            self._cache = memory.KVCache(model.layers, dtype, model.device, *sizes)
         return self._cache
 
     def _forget(self) -> None:
@@ -208,13 +221,13 @@ class Engine:
         )
         self._interrupted = False
 
-    def _blocks_that_fit(self) -> int:
+    def _blocks_that_fit(self, block_bytes: int) -> int:
         model, config = self.model, self.config
         working = memory.working_bytes(
             model.config, model.dtype, config.max_num_batched_tokens, config.max_num_seqs
         )
         spare = memory.spare_bytes(model.device, config.gpu_memory_utilization, working)
-        count = spare // memory.block_bytes(model.layers, model.dtype, config.block_size)
+        count = spare // block_bytes
         if count < 1:
             raise ValueError(
                 f"{model.device} has no room for a cache beside the {working / 2**30:.1f} GiB of a "

@@ -81,7 +81,7 @@ def _rotate_and_attend(
     **_: Any,
 ) -> tuple[Any, None]:
     """An attention module's own projections, around `rope_and_cache` and paged attention."""
-    slots, positions, layers = kvgrove_context
+    slots, positions, layers, stored = kvgrove_context
     k_cache, v_cache, attend = next(layers)
     shape = (hidden_states.shape[1], -1, own.head_dim)
     q, k, v = (each(hidden_states).view(shape) for each in (own.q_proj, own.k_proj, own.v_proj))
@@ -89,5 +89,5 @@ def _rotate_and_attend(
     if hasattr(own, "q_norm"):
         weights = {"q_norm_weight": own.q_norm.weight, "k_norm_weight": own.k_norm.weight}
         norms = {**weights, "eps": own.q_norm.variance_epsilon}
-    rope_and_cache(rope, positions, q, k, v, k_cache, v_cache, slots, **norms)
+    rope_and_cache(rope, positions, q, k, v, k_cache, v_cache, slots, stored, **norms)
     return own.o_proj(attend(q, k_cache, v_cache, scale=own.scaling).flatten(1)[None]), None

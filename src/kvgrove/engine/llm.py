@@ -1,82 +1,29 @@
-"""`LLM`: prompts in, samples out."""
+"""`LLM`: prompts in; samples, scores or beams out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from random import Random
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
-from kvgrove.engine.batches import list_prompts
-from kvgrove.engine.core import Engine, EngineConfig
-from kvgrove.engine.outputs import RequestOutput, Stats
-from kvgrove.engine.params import SamplingParams
+from kvgrove.engine.front import Front
+from kvgrove.engine.intake import Intake, Params
+from kvgrove.engine.jobs.beams import BeamSearch
+from kvgrove.engine.jobs.generation import Generation
+from kvgrove.engine.jobs.scoring import Scoring
+from kvgrove.engine.loop import Job
+from kvgrove.engine.outputs import BeamSearchOutput, RequestOutput, ScoreOutput
+from kvgrove.engine.params import BeamSearchParams, SamplingParams
 from kvgrove.engine.progress import progress_bar
-from kvgrove.engine.prompts import PromptReader
-from kvgrove.engine.requests import Request
-from kvgrove.models.loading import Device, DType, end_tokens, load
-from kvgrove.runtime.scalars import check_int
+from kvgrove.engine.scheduler import Work
+from kvgrove.runtime.scalars import check_float
 
-Params = SamplingParams | Sequence[SamplingParams] | None
-OnResult = Callable[[RequestOutput], object] | None
+Result = TypeVar("Result", RequestOutput, ScoreOutput, BeamSearchOutput)
+OnResult = Callable[[Result], object] | None
 
 
-class LLM:
-    """A transformers model on a paged cache, whose prefixes are kept from call to call.
-
-    Args:
-        model: a name on the Hugging Face Hub, a folder, or a loaded model; or the same of a peft
-            adapter. A loaded model is left as it is, and each call follows its latest state.
-        dtype: "auto" is the checkpoint's on a GPU, and float32 on the CPU.
-        device: by default the GPU, if there is one.
-        tokenizer: a name, a folder or a tokenizer. By default the model's, if it has one.
-        seed: for the requests that have none of their own.
-        max_model_len: tokens in a prompt and its sample together. By default the model's limit.
-        max_num_seqs: samples in one step.
-        max_num_batched_tokens: tokens in one step. Longer prompts are computed in chunks.
-        gpu_memory_utilization: the share of the GPU's free memory that the engine may take.
-        num_blocks: the size of the cache, in place of what there is room for.
-        num_host_blocks: blocks of host memory, where evicted prefixes wait for another hit.
-        enforce_eager: decodes without CUDA graphs.
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        dtype: DType = "auto",
-        device: Device = None,
-        *,
-        tokenizer: Any = None,
-        seed: int | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 256,
-        max_num_batched_tokens: int = 8192,
-        gpu_memory_utilization: float = 0.9,
-        block_size: int = 16,
-        num_blocks: int | None = None,
-        num_host_blocks: int = 0,
-        enforce_eager: bool = False,
-    ) -> None:
-        config = EngineConfig(
-            max_model_len,
-            max_num_seqs,
-            max_num_batched_tokens,
-            gpu_memory_utilization,
-            block_size,
-            num_blocks,
-            num_host_blocks,
-            enforce_eager,
-        )
-        self._seeds = Random(None if seed is None else check_int("seed", seed, 0))
-        source, self._tokenizer, is_shared = load(model, dtype, device, tokenizer)
-        self._engine = Engine(source, self._tokenizer, config, is_shared)
-
-    @property
-    def stats(self) -> Stats:
-        """A snapshot of the totals over all calls."""
-        return replace(self._engine.stats)
-
-    def get_tokenizer(self) -> Any:
-        return self._tokenizer
+class LLM(Front):
+    """A transformers model on a paged cache, whose prefixes are kept from call to call."""
 
     def generate(
         self,
@@ -84,7 +31,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        on_result: OnResult = None,
+        on_result: OnResult[RequestOutput] = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in their order. All are checked before any is started.
 
@@ -96,7 +43,7 @@ class LLM:
             use_tqdm: shows a progress bar, on a terminal.
             on_result: is called with each result as soon as it is complete.
         """
-        return self._collect(self._read_requests(prompts, sampling_params), use_tqdm, on_result)
+        return self._generate(prompts, sampling_params, use_tqdm, on_result)
 
     def chat(
         self,
@@ -104,7 +51,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        on_result: OnResult = None,
+        on_result: OnResult[RequestOutput] = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool | None = None,
@@ -134,89 +81,97 @@ class LLM:
             "chat_template_kwargs": chat_template_kwargs,
             "mm_processor_kwargs": mm_processor_kwargs,
         }
-        requests = self._read_requests(messages, sampling_params, chat)
-        return self._collect(requests, use_tqdm, on_result)
+        return self._generate(messages, sampling_params, use_tqdm, on_result, chat)
+
+    def score(
+        self,
+        prompts: Any,
+        continuations: Any,
+        temperature: float = 1.0,
+        *,
+        use_tqdm: bool = True,
+        on_result: OnResult[ScoreOutput] = None,
+    ) -> list[ScoreOutput]:
+        """The log-probabilities of given continuations. Every distinct token is computed once.
+
+        Args:
+            prompts: as for `generate`.
+            continuations: for each prompt, a list of texts or of lists of token ids.
+            temperature: divides the logits.
+        """
+        if (temperature := check_float("temperature", temperature)) <= 0:
+            raise ValueError(f"temperature must be above 0, got {temperature}")
+        self._engine.refresh()
+        read, groups = Intake(self._engine).to_score(prompts, continuations)
+        job = Scoring(read, groups, temperature)
+        return self._collect(job, len(read), use_tqdm, on_result, job.empty_results())
+
+    def beam_search(
+        self, prompts: Any, params: BeamSearchParams, *, use_tqdm: bool = True
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` best continuations that the search finds for each prompt."""
+        if not isinstance(params, BeamSearchParams):
+            raise TypeError(f"params must be BeamSearchParams, got {type(params).__name__}")
+        self._engine.refresh()
+        params = replace(params)  # the copy is checked again
+        each_step = SamplingParams(
+            temperature=params.temperature,
+            max_tokens=params.max_tokens,
+            ignore_eos=params.ignore_eos,
+            logprobs=min(2 * params.beam_width, self._engine.model.vocab_size),
+        )
+        self._seed(requests := Intake(self._engine).requests(prompts, each_step))
+        return self._collect(BeamSearch(requests, params, self._tokenizer), len(requests), use_tqdm)
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. A change to the model does that by itself."""
         self._engine.reset_prefix_cache()
 
-    def _collect(
-        self, requests: list[Request], use_tqdm: bool, on_result: OnResult
+    def sleep(self) -> None:
+        """Give back the cache's memory, as for a trainer's update. The weights stay."""
+        self._engine.sleep()
+
+    def wake_up(self) -> None:
+        """Take memory for an empty cache again."""
+        self._engine.wake_up()
+
+    def _generate(
+        self,
+        prompts: Any,
+        params: Params,
+        use_tqdm: bool,
+        on_result: OnResult[RequestOutput],
+        chat: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
+        self._engine.refresh()
+        self._seed(requests := Intake(self._engine, chat).requests(prompts, params))
+        return self._collect(
+            Generation(requests, self._tokenizer), len(requests), use_tqdm, on_result
+        )
+
+    def _collect(
+        self,
+        job: Job[Result],
+        count: int,
+        use_tqdm: bool,
+        on_result: OnResult[Result] = None,
+        ready: Sequence[Result] = (),
+    ) -> list[Result]:
         if on_result is not None and not callable(on_result):
             raise TypeError(f"on_result must be a function, got {type(on_result).__name__}")
-        results, run = {}, self._engine.run(requests)
-        with progress_bar(len(requests), use_tqdm) as show, closing(run) as events:
-            before = self._engine.stats.generated_tokens
-            for event in events:
-                if isinstance(event, RequestOutput):
+        results: dict[int, Result] = {}
+        stats = self._engine.stats
+
+        def tokens() -> int:
+            return stats.generated_tokens if job.draws else stats.prompt_tokens
+
+        with progress_bar(count, use_tqdm) as show, closing(self._engine.run(job)) as events:
+            before = tokens()
+            for event in chain(ready, events):
+                if isinstance(event, Work):
+                    show(len(results), tokens() - before)
+                else:
                     results[event.index] = event
                     if on_result is not None:
                         on_result(event)
-                else:
-                    show(len(results), self._engine.stats.generated_tokens - before)
-        return [results[index] for index in range(len(requests))]
-
-    def _read_requests(
-        self, prompts: Any, params: Params, chat: Mapping[str, Any] | None = None
-    ) -> list[Request]:
-        engine = self._engine
-        engine.refresh()
-        model, vision = engine.model, engine.vision
-        listed = list_prompts(prompts, self._pad_token(), vision)
-        if not isinstance(params, Sequence):
-            params = [SamplingParams() if params is None else params] * len(listed)
-        if len(params) != len(listed):
-            raise ValueError(
-                f"sampling_params must be one, or one for each of the {len(listed)} prompts, "
-                f"got {len(params)}"
-            )
-        reader = PromptReader(self._tokenizer, vision, model.vocab_size, model.max_len, chat)
-        requests = []
-        for index, pair in enumerate(zip(listed, params, strict=True)):
-            try:
-                requests.append(self._read_request(reader, index, *pair))
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"prompt {index}: {error}") from None
-        for request in requests:  # only now, so that a refused call uses up no seeds
-            seed = request.params.seed
-            request.seed = self._seeds.getrandbits(64) if seed is None else seed
-        return requests
-
-    def _pad_token(self) -> int | None:
-        """A tokenizer without one is usually made to pad with its end token."""
-        tokenizer = self._tokenizer
-        if tokenizer is None:
-            return getattr(self._engine.model.config, "pad_token_id", None)
-        pad: int | None = tokenizer.pad_token_id
-        return tokenizer.eos_token_id if pad is None else pad
-
-    def _read_request(
-        self, reader: PromptReader, index: int, given: Any, params: SamplingParams
-    ) -> Request:
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"sampling_params must be SamplingParams, got {type(params).__name__}")
-        params, model = replace(params), self._engine.model  # the copy is checked again
-        check_int("logprobs", params.logprobs or 0, 0, model.vocab_size)
-        for token in params.stop_token_ids or ():
-            check_int("each of stop_token_ids", token, 0, model.vocab_size - 1)
-        if params.stop and self._tokenizer is None:
-            raise ValueError("stop strings need a tokenizer: pass tokenizer= to LLM")
-
-        prompt = reader.read(given)
-        length, capacity = len(prompt.tokens), self._engine.capacity
-        if length >= model.max_len:
-            raise ValueError(
-                f"its {length:,} tokens leave no room in a context of {model.max_len:,}"
-            )
-        fits = capacity - length + 1  # the last token is never cached
-        max_tokens = min(params.max_tokens or max(fits, 1), model.max_len - length)
-        if max_tokens > fits:
-            raise ValueError(
-                f"its {length:,} tokens and {max_tokens:,} new ones can never fit "
-                f"a cache of {capacity:,}"
-            )
-        ends = frozenset() if params.ignore_eos else end_tokens(model.source, self._tokenizer)
-        return Request(index, prompt, params, max_tokens, ends)
+        return [results[index] for index in range(count)]

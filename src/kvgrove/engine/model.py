@@ -66,7 +66,7 @@ class PagedModel:
             use_cache=False,
             logits_to_keep=keep,
             return_dict=True,
-            kvgrove_context=ForwardContext(inputs[SLOTS], positions, layers),
+            kvgrove_context=ForwardContext(inputs[SLOTS], positions, layers, cache.kv_cache_dtype),
         )
         logits: Tensor = output.logits[0]
         return logits

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.keys import as_tokens
@@ -24,6 +24,13 @@ class Prompt:
     pictures: Sequence[Picture] = ()
     positions: Ids | None = None  # [3, tokens], if there are pictures
     delta: int = 0  # a later token's position, less its index
+    is_chat: bool = False
+    is_text: bool = True  # whether the tokens were made from `text`
+
+
+class Continuation(NamedTuple):
+    context: list[int]  # its prompt's tokens
+    tokens: list[int]
 
 
 class PromptReader:
@@ -43,6 +50,7 @@ class PromptReader:
     ) -> None:
         self._vision, self._vocab_size, self._chat = vision, vocab_size, chat or {}
         self._encode = partial(encode, tokenizer, max_len=max_len)
+        self._encode_context = lru_cache(2)(self._encode)
         self._renderer, self._arguments = ChatRenderer(tokenizer), template_arguments(self._chat)
 
     def read(self, prompt: Any) -> Prompt:
@@ -63,18 +71,45 @@ class PromptReader:
         else:
             tokens = self._encode(text, add_special_tokens=True)
 
+        self._check_tokens(tokens, has_images=images is not None)
+        source = ("messages" in fields, "prompt_token_ids" not in fields)
+        if images is None:
+            return Prompt(text, tokens, (), None, 0, *source)
+        if self._vision is None:
+            raise ValueError("it has images, which only Qwen2-VL and Qwen2.5-VL can take")
+        options = fields.get("mm_processor_kwargs", self._chat.get("mm_processor_kwargs"))
+        return Prompt(text, *self._vision.place(tokens, images, options or {}), *source)
+
+    def read_continuation(self, prompt: Prompt, given: Any) -> Continuation:
+        """Text after text is split as lm-eval splits it.
+
+        White space at the prompt's end moves to the continuation. That is then what the tokens of
+        both texts together have beyond the length of the prompt's own.
+        """
+        context = prompt.tokens
+        if not isinstance(given, str):
+            tokens = as_tokens(given).tolist()
+        elif not (given and prompt.is_text and prompt.text):
+            tokens = self._encode(given, add_special_tokens=False)
+        else:
+            head = prompt.text if prompt.pictures else prompt.text.rstrip() or prompt.text
+            own = self._encode_context(head, add_special_tokens=not prompt.is_chat)
+            both = self._encode(prompt.text + given, add_special_tokens=not prompt.is_chat)
+            context, tokens = context if prompt.pictures else own, both[len(own) :]
+            if not tokens:
+                raise ValueError(
+                    f"{given!r:.60} merges into the prompt's last token, and adds none"
+                )
+        self._check_tokens(tokens, has_images=False)
+        return Continuation(context, tokens)
+
+    def _check_tokens(self, tokens: list[int], has_images: bool) -> None:
         if not tokens:
             raise ValueError("it is empty")
         if (largest := max(tokens)) >= self._vocab_size:
             raise ValueError(f"its tokens must be below {self._vocab_size:,}, got {largest:,}")
-        if images is None:
-            if self._vision is not None and self._vision.token in tokens:
-                raise ValueError(f"its image placeholder (token {self._vision.token}) has no image")
-            return Prompt(text, tokens)
-        if self._vision is None:
-            raise ValueError("it has images, which only Qwen2-VL and Qwen2.5-VL can take")
-        options = fields.get("mm_processor_kwargs", self._chat.get("mm_processor_kwargs"))
-        return Prompt(text, *self._vision.place(tokens, images, options or {}))
+        if not has_images and self._vision is not None and self._vision.token in tokens:
+            raise ValueError(f"its image placeholder (token {self._vision.token}) has no image")
 
 
 def _fields(prompt: Any) -> dict[str, Any]:

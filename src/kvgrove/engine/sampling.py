@@ -6,7 +6,7 @@ preemption, and rounding in the logits changes a draw only when two tokens all b
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from kvgrove.blocks.arrays import Ids
+from kvgrove.engine.outputs import Logprob
 from kvgrove.engine.params import SamplingParams
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.uploads import upload_array
 
 NOT_FINITE = -1  # the token of a row with NaN or an infinite largest logit
+
+Scored = tuple[list[int], list[float], int]  # one row of `Scores`
 
 _GREEDY_BELOW = 1e-5
 _WORD = 2**32 - 1
@@ -41,53 +44,100 @@ class Scores(NamedTuple):
 
 def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """int64 [draws]."""
-    device, vocab_size = logits.device, logits.shape[1]
-    rows, params, streams, numbers = zip(*draws, strict=True)
-    sources = upload_array(np.stack([np.array(rows), _keys(streams, numbers)], 1), device)
-    temperatures = np.array([each.temperature for each in params])
-    sampled = temperatures >= _GREEDY_BELOW
-    listed = [  # the temperature, or 0; top-p; the least logit that top-k allows
-        np.minimum(temperatures, 1e30) * sampled,
-        np.where(sampled, [each.top_p for each in params], 1),
-        np.full(len(draws), -math.inf),
-    ]
-    settings = upload_array(np.stack(listed, 1).astype(np.float32), device)
-    top_k = np.array([each.top_k if 0 < each.top_k < vocab_size else 0 for each in params])
-    if (top_k := top_k * sampled).any():
-        largest = logits.topk(int(top_k.max())).values
-        k = upload_array(top_k, device)
-        settings[:, 2] = largest[sources[:, 0], k - 1].masked_fill(k == 0, -math.inf)
-    if uses_triton(device):
+    rows, _, streams, numbers = zip(*draws, strict=True)
+    sources = upload_array(np.stack([np.array(rows), _keys(streams, numbers)], 1), logits.device)
+    settings = _settings(logits, sources[:, 0], draws)
+    if uses_triton(logits.device):
         from kvgrove.engine import kernels
 
         return kernels.draw(logits.contiguous(), sources, settings)
     return draw_torch(logits, sources, settings)
 
 
-def score_tokens(logits: Tensor, rows: Sequence[int], tokens: Tensor, k: int) -> Scores:
-    logprobs = logits[upload_array(np.array(rows), logits.device)].log_softmax(
-        1, dtype=torch.float32
-    )
+def draw_torch(logits: Tensor, sources: Tensor, settings: Tensor) -> Tensor:
+    (rows, keys), (temperature, top_p, _) = sources.T, settings.T[..., None]
+    x = logits[rows].float()
+    scores = _tempered(x, settings)
+    scores = scores.masked_fill(_filtered(x, scores, settings, bool((top_p < 1).any())), -math.inf)
+    if temperature.any():
+        scores += (temperature > 0) * _gumbel(keys[:, None], x.shape[1])
+    tokens: Tensor = scores.argmax(1)
+    return tokens.masked_fill(~x.amax(1).isfinite(), NOT_FINITE)
+
+
+def drawn_from(logits: Tensor, draws: Sequence[Draw], tokens: Tensor) -> Tensor:
+    """[draws, vocabulary]: the logits after the temperature and the filters."""
+    rows = upload_array(np.array([draw.row for draw in draws]), logits.device)
+    x, settings = logits[rows].float(), _settings(logits, rows, draws)
+    scores = _tempered(x, settings)
+    outside = _filtered(x, scores, settings, any(draw.params.top_p < 1 for draw in draws))
+    # The kernel adds up a nucleus in another order, so it may have let in one more token.
+    return scores.masked_fill_(outside.scatter_(1, tokens.clamp(min=0)[:, None], False), -math.inf)
+
+
+def score_tokens(logits: Tensor, tokens: Tensor, k: int) -> Scores:
+    """For one token in each row of the logits."""
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
     listed = torch.cat([tokens.clamp(min=0)[:, None], logprobs.topk(k).indices], 1)
     values = logprobs.gather(1, listed)
     return Scores(listed, values, 1 + (logprobs > values[:, :1]).sum(1, dtype=torch.int32))
 
 
-def draw_torch(logits: Tensor, sources: Tensor, settings: Tensor) -> Tensor:
-    (rows, keys), (temperature, top_p, least) = sources.T, settings.T[..., None]
-    x = logits[rows].float()
-    peak = x.amax(1, keepdim=True)
-    scores = ((x - peak) / temperature.where(temperature > 0, 1)).masked_fill(x < least, -math.inf)
-    if (top_p < 1).any():
+def list_logprobs(
+    scored: Scored, count: int, spell: Callable[[int], str | None]
+) -> dict[int, Logprob]:
+    """The token itself, then up to `count` of the likeliest that could have been drawn."""
+    tokens, values, rank = scored
+    found: dict[int, Logprob] = {}
+    for place, token in enumerate(tokens[: 1 + count]):
+        if token not in found and not (place and values[place] == -math.inf):
+            found[token] = Logprob(values[place], place or rank, spell(token))
+    return found
+
+
+def not_finite(index: int, is_constrained: bool = False) -> ValueError:
+    other_cause = "its settings allow no token, or " if is_constrained else ""
+    return ValueError(
+        f"prompt {index}: {other_cause}the model's logits are not finite; "
+        f"check its weights, or use a dtype with more range"
+    )
+
+
+def _settings(logits: Tensor, rows: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """[draws, 3]: the temperature or 0, top-p, and the least logit that top-k and min-p allow."""
+    device, vocab_size, params = logits.device, logits.shape[1], [draw.params for draw in draws]
+    temperatures = np.array([each.temperature for each in params])
+    sampled = temperatures >= _GREEDY_BELOW
+    temperatures = np.minimum(temperatures, 1e30) * sampled
+    top_p = np.where(sampled, [each.top_p for each in params], 1)
+    listed = [temperatures, top_p, np.full(len(draws), -math.inf)]
+    settings = upload_array(np.stack(listed, 1).astype(np.float32), device)
+    top_k = np.array([each.top_k if 0 < each.top_k < vocab_size else 0 for each in params])
+    if (top_k := top_k * sampled).any():
+        largest = logits.topk(int(top_k.max())).values
+        k = upload_array(top_k, device)
+        settings[:, 2] = largest[rows, k - 1].masked_fill(k == 0, -math.inf)
+    if (min_p := np.array([each.min_p for each in params]) * sampled).any():
+        gaps = np.where(min_p > 0, temperatures * np.log(min_p.clip(min=1e-300)), -math.inf)
+        least = logits.amax(1)[rows].float() + upload_array(gaps.astype(np.float32), device)
+        settings[:, 2] = settings[:, 2].maximum(least)
+    return settings
+
+
+def _tempered(x: Tensor, settings: Tensor) -> Tensor:
+    temperature = settings[:, :1]
+    return (x - x.amax(1, keepdim=True)) / temperature.where(temperature > 0, 1)
+
+
+def _filtered(x: Tensor, scores: Tensor, settings: Tensor, has_top_p: bool) -> Tensor:
+    """Which tokens the filters leave out."""
+    top_p, outside = settings[:, 1:2], x < settings[:, 2:]
+    if has_top_p:
         order = x.argsort(descending=True, stable=True)
-        mass = scores.gather(1, order).exp().cumsum(1)
-        outside = (mass[:, :-1] >= top_p * mass[:, -1:]) & (top_p < 1)  # for each but the first
-        cut = torch.zeros_like(x, dtype=torch.bool).scatter_(1, order[:, 1:], outside)
-        scores = scores.masked_fill(cut, -math.inf)
-    if temperature.any():
-        scores += (temperature > 0) * _gumbel(keys[:, None], x.shape[1])
-    tokens: Tensor = scores.argmax(1)
-    return tokens.masked_fill(~peak[:, 0].isfinite(), NOT_FINITE)
+        mass = scores.masked_fill(outside, -math.inf).gather(1, order).exp().cumsum(1)
+        late = (mass[:, :-1] >= top_p * mass[:, -1:]) & (top_p < 1)  # for each but the first
+        outside |= torch.zeros_like(outside).scatter_(1, order[:, 1:], late)
+    return outside
 
 
 def _keys(streams: Sequence[int], numbers: Sequence[int]) -> Ids:

@@ -88,15 +88,29 @@ class Transcript:
         self._special_stops = [s for s in self._stops if self._skip and detokenizer.specials_in(s)]
         self._specials = frozenset().union(*map(detokenizer.specials_in, self._special_stops))
         self._met_special = False
+        self._floors = (0, 0)  # a stop must end beyond them: in the text, and with special tokens
 
     def text(self, tokens: list[int]) -> str:
         return self._detokenizer.after(self._context, tokens, self._skip)
+
+    def settled_text(self, tokens: list[int]) -> str:
+        """Of a sample that goes on: without the start of a character, or of a stop string."""
+        text = self.text(tokens).rstrip(_BROKEN)
+        if self._params.include_stop_str_in_output:
+            return text
+        starts = (stop[:n] for stop in self._stops for n in range(1, len(stop)))
+        return text[: len(text) - max(map(len, filter(text.endswith, starts)), default=0)]
 
     def find_stop(self, tokens: list[int]) -> tuple[str, str] | None:
         """After each new token: the stop string that it completes, and the text to return."""
         if not self._stops:
             return None
         self._met_special |= tokens[-1] in self._specials
+        if len(tokens) <= self._params.min_tokens:
+            if len(tokens) == self._params.min_tokens:
+                full = self._detokenizer.after(self._full_context, tokens)
+                self._floors = len(self.text(tokens).rstrip(_BROKEN)), len(full.rstrip(_BROKEN))
+            return None
         # Most tokens cannot end a stop. Some tokenizers put a space before one that spells none.
         if self._endings.isdisjoint(f" {self._detokenizer.spell(tokens[-1])}"):
             return None
@@ -142,7 +156,7 @@ class Transcript:
         decode, start = self._detokenizer.decode, self._searched
         tail = decode(tokens[start:], self._skip) if start else self.text(tokens)
         if any(stop in tail for stop in self._stops) and (
-            found := _first_stop(self.text(tokens), self._stops)
+            found := _first_stop(self.text(tokens), self._stops, self._floors[0])
         ):
             return found
         mark, length = self._mark
@@ -156,7 +170,7 @@ class Transcript:
         tail = self._detokenizer.decode(tokens[self._searched :], False)
         if self._searched and not any(stop in tail for stop in self._special_stops):
             return None
-        if not (found := _first_stop(after(context, tokens), self._special_stops)):
+        if not (found := _first_stop(after(context, tokens), self._special_stops, self._floors[1])):
             return None
         (stop, before), count = found, len(tokens) - 1
         while not before.startswith(head := after(context, tokens[:count])):
@@ -169,9 +183,10 @@ def _common_length(one: str, other: str) -> int:
     return next((place for place in range(length) if one[place] != other[place]), length)
 
 
-def _first_stop(text: str, stops: Sequence[str]) -> tuple[str, str] | None:
-    """The stop that is complete first, the longest of those, and the text before it."""
-    found = [(text.find(stop) + len(stop), -len(stop), stop) for stop in stops if stop in text]
+def _first_stop(text: str, stops: Sequence[str], floor: int) -> tuple[str, str] | None:
+    """The stop that is complete first beyond `floor`, the longest of those, and the text before."""
+    places = ((text.find(stop, max(floor + 1 - len(stop), 0)), stop) for stop in stops)
+    found = [(place + len(stop), -len(stop), stop) for place, stop in places if place >= 0]
     if not found:
         return None
     end, _, stop = min(found)

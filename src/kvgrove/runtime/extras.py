@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 _EXTRA_OF = {
+    "llguidance": "structured",
     "matplotlib": "plot",
     **dict.fromkeys(("PIL", "peft", "pyarrow", "transformers"), "models"),
 }

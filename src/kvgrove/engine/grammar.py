@@ -1,0 +1,83 @@
+"""Structured outputs: the tokens that a schema, regex, choice or grammar allows, by llguidance."""
+
+import json
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrove.engine.params import StructuredOutputsParams
+from kvgrove.runtime.extras import require
+
+Matcher = Any  # llguidance's, which follows one sample
+
+# Between two parts of a JSON value, at most a space. A model can otherwise fill a sample with them.
+_JSON_SPACING: Any = {"whitespace_pattern": " ?"}
+
+
+class Grammar(NamedTuple):
+    start: Matcher  # of which each sample takes a copy
+    vocab_size: int  # that its masks cover
+
+
+class Grammars:
+    """Compiles grammars for one tokenizer, and keeps the latest."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = lru_cache(1)(self._read_vocabulary)
+        self._compiled = lru_cache(256)(self._compile)
+
+    def compile(
+        self, params: StructuredOutputsParams, vocab_size: int, end_tokens: frozenset[int]
+    ) -> Grammar:
+        require("llguidance", "structured_outputs")
+        if self._tokenizer is None or not end_tokens:
+            raise ValueError("structured_outputs needs a tokenizer with an end token")
+        kind, value = params.constraint
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return self._compiled(kind, text, vocab_size, end_tokens)
+
+    def _read_vocabulary(self, size: int, end_tokens: frozenset[int]) -> Any:
+        from llguidance.hf import from_tokenizer
+
+        return from_tokenizer(self._tokenizer, max(size, len(self._tokenizer)), sorted(end_tokens))
+
+    def _compile(self, kind: Any, text: str, size: int, end_tokens: frozenset[int]) -> Grammar:
+        from llguidance import LLMatcher, grammar_from
+
+        vocabulary = self._vocabulary(size, end_tokens)
+        try:
+            if kind == "json":
+                grammar = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_SPACING)
+            else:
+                grammar = grammar_from(kind, text)
+            matcher = LLMatcher(vocabulary, grammar, log_level=0)
+            matcher.compute_bitmask()
+            if matcher.is_error():
+                raise ValueError(fault(matcher))
+        except ValueError as error:
+            raise ValueError(f"structured_outputs has a bad {kind}: {error}") from None
+        return Grammar(matcher, vocabulary.vocab_size)
+
+
+def fault(matcher: Matcher) -> str:
+    return str(matcher.get_error()).partition("\n<state>")[0].strip()
+
+
+def allowed_tokens(matchers: Sequence[Matcher], vocab_size: int) -> NDArray[np.int32]:
+    """[matchers, words], with a bit for each token. They are worked out in parallel."""
+    from llguidance.numpy import fill_next_token_bitmask_par
+
+    masks = np.empty((len(matchers), -(-vocab_size // 32)), np.int32)
+    fill_next_token_bitmask_par(_threads(), [(m, row) for row, m in enumerate(matchers)], masks)
+    return masks
+
+
+@cache
+def _threads() -> Any:
+    from llguidance import LLExecutor
+
+    return LLExecutor()

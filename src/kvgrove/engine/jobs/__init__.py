@@ -1,0 +1,1 @@
+"""What each kind of call asks of the scheduler. `loop.Job` is their interface."""

@@ -1,0 +1,141 @@
+"""What changes a sample's logits before the draw: biases, penalties, bans and grammars.
+
+The host lists the few logits that change, so a step costs the same few launches for any batch.
+"""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvgrove.engine.grammar import Grammar, allowed_tokens, fault
+from kvgrove.engine.params import SamplingParams
+from kvgrove.runtime.uploads import upload_array
+
+Edit = tuple[int, Any, Any]  # a row; some of its tokens; a number for all of them, or one each
+
+
+class Rules:
+    """What all samples of a request have in common."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: list[int],
+        stop_tokens: Sequence[int],
+        bad_words: Sequence[Sequence[int]],
+        grammar: Grammar | None,
+        vocab_size: int,
+    ) -> None:
+        self.params, self.stop_tokens, self.grammar = params, stop_tokens, grammar
+        self.prompt = np.unique(prompt) if params.repetition_penalty != 1 else None
+        bias = params.logit_bias or {}
+        self.bias = (np.array([*bias], int), np.array([*bias.values()])) if bias else None
+        self.bad_endings: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by what precedes
+        for *start, last in bad_words:
+            self.bad_endings[tuple(start)].append(last)
+        self.start_lengths = {len(start) for start in self.bad_endings}
+        self.allowed = None
+        if params.allowed_token_ids is not None:
+            bits = np.zeros(vocab_size + -vocab_size % 32, bool)
+            bits[list(params.allowed_token_ids)] = True
+            self.allowed = np.packbits(bits, bitorder="little").view(np.int32)
+
+
+class Processor:
+    """Follows one sample."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules, self.tokens = rules, array("i")
+        self.matcher = rules.grammar.start.deep_copy() if rules.grammar else None
+
+    def accept(self, token: int) -> str | None:
+        """Returns why the grammar cannot go on, if it has grown too complex to follow."""
+        self.tokens.append(token)
+        if self.matcher and not self.matcher.consume_token(token):
+            return fault(self.matcher)
+        return None
+
+    def banned(self) -> list[int]:
+        rules, count = self.rules, len(self.tokens)
+        found = [*rules.stop_tokens] if count < rules.params.min_tokens else []
+        for length in rules.start_lengths:
+            if length <= count:
+                found += rules.bad_endings.get(tuple(self.tokens[count - length :]), ())
+        return found
+
+
+def process(logits: Tensor, processors: Sequence[Processor | None]) -> None:
+    """Change float32 [draws, vocabulary] in place, in vLLM's order."""
+    rows = [(row, each) for row, each in enumerate(processors) if each]
+    biases: list[Edit] = []
+    repeats: list[Edit] = []
+    presences: list[Edit] = []
+    additions: list[Edit] = []
+    for row, each in rows:
+        rules, params, drawn = each.rules, each.rules.params, np.array(each.tokens)
+        if rules.bias:
+            biases.append((row, *rules.bias))
+        if rules.prompt is not None:
+            repeats += [(row, seen, params.repetition_penalty) for seen in (rules.prompt, drawn)]
+        if params.presence_penalty:
+            presences.append((row, drawn, params.presence_penalty))
+        if params.frequency_penalty:
+            additions.append((row, drawn, -params.frequency_penalty))
+        if banned := each.banned():
+            additions.append((row, banned, -math.inf))
+
+    def assign(change: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], object]:
+        return lambda at, by: flat.index_copy_(0, at, change(flat[at], by))  # once, if listed twice
+
+    flat = logits.view(-1)
+    for edits, apply in (
+        (biases, assign(torch.add)),
+        (repeats, assign(lambda x, penalty: torch.where(x > 0, x / penalty, x * penalty))),
+        (presences, assign(torch.sub)),
+        (additions, lambda at, by: flat.index_add_(0, at, by)),
+    ):
+        if edits:
+            apply(*_upload(edits, logits))
+    _keep_allowed(
+        logits,
+        [(row, each) for row, each in rows if each.matcher or each.rules.allowed is not None],
+    )
+
+
+def _upload(edits: list[Edit], logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices into the flattened logits, and a number for each."""
+    width = logits.shape[1]
+    places = np.concatenate(
+        [row * width + np.asarray(tokens, np.int64) for row, tokens, _ in edits]
+    )
+    numbers = np.concatenate([np.full(len(tokens), by, np.float32) for _, tokens, by in edits])
+    return upload_array(places, logits.device), upload_array(numbers, logits.device)
+
+
+def _keep_allowed(logits: Tensor, rows: list[tuple[int, Processor]]) -> None:
+    if not rows:
+        return
+    count, width = logits.shape
+    masks: NDArray[np.int32] = np.full((count, -(-width // 32)), -1, np.int32)
+
+    def restrict(to: Any, allowed: NDArray[np.int32]) -> None:
+        known = min(masks.shape[1], allowed.shape[-1])
+        masks[to, :known] &= allowed[..., :known]
+        masks[to, known:] = 0
+
+    if guided := [(row, each.matcher, own) for row, each in rows if (own := each.rules.grammar)]:
+        places, matchers, grammars = zip(*guided, strict=True)
+        restrict(list(places), allowed_tokens(matchers, grammars[0].vocab_size))
+    for row, each in rows:
+        if each.rules.allowed is not None:
+            restrict(row, each.rules.allowed)
+    packed = upload_array(masks.view(np.uint8), logits.device)
+    bits = packed[..., None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+    logits.masked_fill_(bits.flatten(1)[:, :width] == 0, -math.inf)
