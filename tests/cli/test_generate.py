@@ -1,15 +1,19 @@
 import io
 import json
+import math
 import os
 import re
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import kvgrove as kg
 from kvgrove.cli.prompt_files.outputs import OutputFile
+from kvgrove.engine.config import EngineConfig
+from kvgrove.engine.llm import LLM
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.text import Transcript
 from tests.workloads.sample_traces import as_lines
@@ -68,6 +72,99 @@ def test_a_file_gives_what_the_library_gives(generate, folder, tmp_path, raw):
         got, right = line["outputs"][0], result.outputs[0]
         assert (got["text"], got["token_ids"]) == (right.text, right.token_ids)
         assert got["logprobs"][0][str(right.token_ids[0])]["rank"] == 1
+
+
+def test_each_option_reaches_the_engine(generate, monkeypatch):
+    seen = []
+    monkeypatch.setattr(LLM, "generate", lambda self, prompts, params, **_: seen.extend(params))
+    monkeypatch.setattr("kvgrove.engine.front.EngineConfig", config := Mock(wraps=EngineConfig))
+    flags = """--min-p 0.1 --min-tokens 2 --ignore-eos --repetition-penalty 1.2 --presence-penalty
+        -0.5 --frequency-penalty 0.3 --logit-bias 5=-inf --logit-bias 6=1.5 --allowed-token-ids 6,7
+        --bad-word oak --bad-word elm --prompt-logprobs 1 --regex a+ --kv-cache-dtype fp8"""
+    assert generate("x", *flags.split()).code == 0
+    assert "fp8" in [*config.call_args.args, *config.call_args.kwargs.values()]
+    assert seen[0] == kg.SamplingParams(
+        max_tokens=128,
+        min_p=0.1,
+        min_tokens=2,
+        ignore_eos=True,
+        repetition_penalty=1.2,
+        presence_penalty=-0.5,
+        frequency_penalty=0.3,
+        logit_bias={5: -math.inf, 6: 1.5},
+        allowed_token_ids=[6, 7],
+        bad_words=["oak", "elm"],
+        prompt_logprobs=1,
+        structured_outputs=kg.StructuredOutputsParams(regex="a+"),
+    )
+
+
+def test_logprobs_of_the_sample_and_the_prompt_are_written(generate):
+    flags = """--raw --max-tokens 2 --allowed-token-ids 7 --logprobs 2 --prompt-logprobs 0
+        --logprobs-mode processed_logprobs --output -"""
+    line = json.loads(generate("abc", *flags.split()).out, parse_constant=pytest.fail)
+    assert line["outputs"][0]["token_logprobs"] == [0, 0]
+    first, *others = line["prompt_logprobs"]
+    assert first is None
+    assert [entry["decoded_token"] for each in others for entry in each.values()] == ["b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "text"),
+    [("--json-schema", '{"const": "é"}', '"é"'), ("--grammar", 'root ::= "oak"', "oak")],
+)
+def test_a_constraint_is_typed_or_in_a_file(generate, tmp_path, flag, value, text):
+    (path := tmp_path / "rules").write_text(value, "utf-8-sig")
+    for given in (value, path):
+        outcome = generate("x", flag, given, "--output", "-")
+        assert json.loads(outcome.out)["outputs"][0]["text"] == text
+    outcome = generate("x", flag, path, "--output", path, "--overwrite")
+    assert "which this command reads" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--regex a --choice b", "give only one of --regex and --choice"),
+        ("--json-schema {a}", "--json-schema is not JSON"),
+        ("--grammar absent.gbnf", "--grammar: cannot read the file 'absent.gbnf'"),
+        ("--logit-bias oak", "--logit-bias must be like"),
+        ("--allowed-token-ids oak", "--allowed-token-ids must be like"),
+        ("--length-penalty 2", "--length-penalty needs --beam-width"),
+        ("--beam-width 2 --temperature 1 --stop a", "beam search cannot go with temperature, stop"),
+        ("--beam-width 2 --json-object", "beam search cannot go with structured_outputs"),
+        ("--beam-width 2 --logprobs-mode processed_logprobs", "beam search cannot go with logpr"),
+        ("--beam-width 2 --logprobs 5", "logprobs must be at most 4"),
+    ],
+)
+def test_a_bad_option_is_named_before_the_model_is_loaded(kvgrove_command, flags, message):
+    outcome = kvgrove_command("generate", "--model", "./absent", "x", *flags.split())
+    assert outcome.err.startswith(f"error: {message}")
+
+
+def test_beams_are_written_as_samples_are(generate, folder, tmp_path):
+    records = [{"prompt": "Hi"}, {"prompt": "Hi", "max_tokens": 1, "n": 1}]
+    source, target = write_lines(tmp_path / "in.jsonl", *records), tmp_path / "out.jsonl"
+    flags = "--raw --beam-width 3 --length-penalty 0.5 --max-tokens 3 --logprobs 1 --resume"
+    command = ("--input", source, "--output", target, *flags.split())
+    assert generate(*command).code == 0
+    assert "2 of 2 prompts are done" in generate(*command).err
+
+    llm, (line, short) = kg.LLM(folder, device="cpu"), read_lines(target)
+    (found,) = llm.beam_search("Hi", kg.BeamSearchParams(3, 3, length_penalty=0.5))
+    for got, right in zip(line["outputs"], found.sequences, strict=True):
+        assert (got["token_ids"], got["text"]) == (right.tokens[2:], right.text[2:])
+        assert got["cumulative_logprob"] == pytest.approx(right.cum_logprob)
+        assert sum(got["token_logprobs"]) == pytest.approx(right.cum_logprob)
+    assert [len(each["token_ids"]) for each in short["outputs"]] == [1]
+
+
+def test_no_search_starts_before_every_row_is_checked(generate, tmp_path):
+    records = [{"prompt": "x"}, {"prompt": "x", "num_beams": 2}]
+    source = write_lines(tmp_path / "in.jsonl", *records, {"prompt": "x" * 300, "num_beams": 3})
+    outcome = generate("--input", source, "--output", "-")
+    assert re.search("line 3: .*no room", outcome.err)
+    assert not outcome.out
 
 
 def test_null_leaves_the_commands_setting(generate, tmp_path):

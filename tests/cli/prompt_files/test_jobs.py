@@ -1,4 +1,5 @@
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -15,10 +16,15 @@ SYSTEM = {"role": "system", "content": "Be brief"}
 BEGUN = [*CHAT, {"role": "assistant", "content": "Well"}]
 TOOLS = [{"type": "function", "function": {"name": "saw"}}]
 VERL = {"data_source": "sums", "ability": "math", "reward_model": {"ground_truth": "4"}}
+SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}}}
 
 
 def job(record, format=Format.jsonl, index=0, **options):
     return JobReader(USUAL, **options).read(index, Row("line 7", record, format))
+
+
+def structured(**kind):
+    return {"structured_outputs": kg.StructuredOutputsParams(**kind)}
 
 
 def request(url, **body):
@@ -77,6 +83,30 @@ def test_a_row_becomes_a_prompt(record, prompt):
         ({"logprobs": False}, {}),
         ({"sampling_params": {"top_k": 5}, "extra_body": {"seed": 1}}, {"top_k": 5, "seed": 1}),
         ({"repetition_penalty": 1.0, "presence_penalty": 0, "logit_bias": {}}, {}),
+        ({"allowed_token_ids": [], "guided_regex": "", "num_beams": 1, "length_penalty": 1}, {}),
+        ({"repetition_penalty": 1.1, "min_p": 0.1}, {"repetition_penalty": 1.1, "min_p": 0.1}),
+        ({"min_new_tokens": 2, "prompt_logprobs": 0}, {"min_tokens": 2, "prompt_logprobs": 0}),
+        ({"logit_bias": {"5": -100}}, {"logit_bias": {5: -100}}),
+        ({"logit_bias": {"5": 1}, "suppress_tokens": [6]}, {"logit_bias": {5: 1, 6: -math.inf}}),
+        ({"response_format": {"type": "text"}}, {}),
+        ({"response_format": {"type": "json_object"}}, structured(json_object=True)),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "tree", "strict": True, "schema": SCHEMA},
+                }
+            },
+            structured(json=SCHEMA),
+        ),
+        ({"guided_json": json.dumps(SCHEMA)}, structured(json=SCHEMA)),
+        ({"guided_regex": "[12]"}, structured(regex="[12]")),
+        ({"extra_body": {"guided_choice": ["a", "b"]}}, structured(choice=["a", "b"])),
+        ({"guided_grammar": 'root ::= "a"'}, structured(grammar='root ::= "a"')),
+        (
+            {"structured_outputs": {"regex": "a", "json": None, "disable_fallback": False}},
+            structured(regex="a"),
+        ),
     ],
 )
 def test_settings_are_applied_under_any_name(asked, changes):
@@ -101,6 +131,40 @@ def test_cells_are_read_as_what_they_stand_for():
     assert (made.prompt, made.params.stop) == ({"prompt": "[1, 2]"}, ["[END]"])
 
 
+def test_cells_hold_penalties_words_and_schemas():
+    cells = {"prompt": "Hi", "Presence Penalty": "-0,5", "repetition_penalty": "1,15"}
+    cells |= {"logit_bias": "{5: -1.5}", "bad_words": "['oak' 'elm']", "guided_json": str(SCHEMA)}
+    cells["allowed_token_ids"] = "[5 6]"
+    assert job(cells, Format.csv).params == replace(
+        USUAL,
+        presence_penalty=-0.5,
+        repetition_penalty=1.15,
+        logit_bias={5: -1.5},
+        bad_words=["oak", "elm"],
+        allowed_token_ids=[5, 6],
+        **structured(json=SCHEMA),
+    )
+    assert job({"prompt": "Hi", "bad_words": "oak"}, Format.csv).params.bad_words == ["oak"]
+
+
+def test_a_responses_request_has_its_schema_under_text():
+    text = {"format": {"type": "json_schema", "name": "tree", "schema": SCHEMA}}
+    made = job(request("/v1/responses", input="Hi", text=text))
+    assert made.params == replace(USUAL, **structured(json=SCHEMA))
+
+
+def test_a_row_can_lift_the_commands_constraint():
+    row = Row("", {"prompt": "Hi", "response_format": {"type": "text"}}, Format.jsonl)
+    assert JobReader(replace(USUAL, **structured(regex="a"))).read(0, row).params == USUAL
+
+
+def test_a_row_can_ask_for_beams():
+    made = job({"prompt": "Hi", "num_beams": "4", "length_penalty": "0,5", "max_new_tokens": 3})
+    assert (made.beams, made.params.n) == (kg.BeamSearchParams(4, 3, length_penalty=0.5), 4)
+    assert job({"prompt": "Hi", "num_beams": 4, "num_return_sequences": 1}).params.n == 1
+    assert job({"prompt": "Hi", "num_beams": 1}).beams is None
+
+
 def test_parquets_filler_reaches_no_template():
     made = job({"prompt": [CHAT[0] | {"tool_calls": None}]}, Format.parquet)
     assert made.prompt == {"messages": CHAT}
@@ -112,10 +176,22 @@ def test_parquets_filler_reaches_no_template():
         ({"prompt": None, "question": "x"}, "keys are 'prompt', 'question'.*--prompt-field"),
         ({"messages": CHAT}, "prompt and messages: choose one"),
         ({"prompt": 7}, "prompt must be text, messages or token ids, got 7"),
-        ({"repetition_penalty": 1.1}, "cannot apply repetition_penalty"),
+        ({"typical_p": 0.9}, "cannot apply typical_p"),
+        ({"bad_words_ids": [[1, 2]]}, "cannot apply bad_words_ids"),
+        ({"bad_words": "oak, elm"}, "may be several: write a list"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex and guided_choice"),
+        ({"structured_outputs": {"structural_tag": "x"}}, "apply structured_outputs.structural"),
+        ({"structured_outputs": {"choice": "a|b"}}, "must be a list"),
+        ({"response_format": {"type": "json_schema"}}, "cannot apply response_format"),
+        ({"length_penalty": 2}, "needs a beam_width"),
+        ({"num_beams": 2, "do_sample": True, "stop": "a"}, "cannot go with do_sample, stop"),
+        ({"num_beams": 2, "n": 3}, "n must be at most 2"),
         ({"image": "a.png"}, "cannot apply image.*--own-key 'image'"),
-        ({"response_format": {"type": "json_object"}}, "cannot apply response_format"),
-        ({"num_beams": "4"}, "cannot apply num_beams"),
+        (
+            {"response_format": {"type": "json_object", "schema": SCHEMA}},
+            "cannot apply response_format",
+        ),
+        ({"num_beam_groups": "4"}, "cannot apply num_beam_groups"),
         ({"sampling_params": {"new_knob": 1}}, "cannot apply new_knob"),
         ({"prompt": None, **request("/v1/completions", prompt="x", knob=1)}, "cannot apply knob"),
         ({"prompt": None, **request("/v1/embeddings", input="x")}, "url must"),

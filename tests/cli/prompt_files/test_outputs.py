@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import resource
 from contextlib import closing
@@ -10,7 +11,7 @@ import kvgrove as kg
 from kvgrove.cli.prompt_files.formats import Format, Row
 from kvgrove.cli.prompt_files.jobs import JobReader
 from kvgrove.cli.prompt_files.outputs import OutputFile
-from kvgrove.engine.outputs import CompletionOutput, RequestOutput
+from kvgrove.engine.outputs import CompletionOutput, Logprob, RequestOutput
 
 RESULT = RequestOutput(0, None, [], [CompletionOutput(0, "é", [1], None, None, "stop", None)], 0)
 
@@ -46,6 +47,20 @@ def test_values_that_json_lacks_are_written_and_known_again(tmp_path):
     run(path := tmp_path / "out.jsonl", jobs)
     written = {"prompt": "a", "day": "2020-01-02", "blob": "/w==", "score": None}
     assert json.loads(path.read_text())["input"] == written
+    assert run(path, jobs) == {0}
+
+
+def test_infinities_are_written_as_json(tmp_path):
+    jobs, never = make_jobs("a", low=-math.inf), {1: Logprob(-math.inf, 9, None)}
+    sample = CompletionOutput(0, "", [1], -math.inf, [never], "stop", None)
+    with closing(OutputFile(path := tmp_path / "out.jsonl", jobs, False, False)) as file:
+        file.write(jobs[0], RequestOutput(0, None, [0, 1], [sample], 0, [None, never]))
+    line = json.loads(path.read_text(), parse_constant=pytest.fail)
+    assert line["input"]["low"] == "-inf"
+    assert line["outputs"][0]["token_logprobs"] == [line["prompt_logprobs"][1]["1"]["logprob"]]
+    assert line["outputs"][0]["cumulative_logprob"] < -3e38
+    assert run(path, jobs) == {0}
+    path.write_text(path.read_text().replace('"-inf"', "-Infinity"))  # as the first release has it
     assert run(path, jobs) == {0}
 
 

@@ -1,7 +1,8 @@
 """What each row asks of the model: a prompt, and how to sample from it."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -12,12 +13,12 @@ from urllib.parse import unquote
 from kvgrove.cli.prompt_files import settings
 from kvgrove.cli.prompt_files.formats import Format, Row
 from kvgrove.cli.prompt_files.settings import PROMPT_FORMS, TEMPLATE_KEYS, TEMPLATE_VARIABLES
-from kvgrove.engine.params import SamplingParams
+from kvgrove.engine.params import BeamSearchParams, SamplingParams
 from kvgrove.runtime.lines import MAX_LINE_CHARS
 
 _ENDPOINTS = ("/chat/completions", "/completions", "/responses")
 _RESPONSES_NAMES = {"input": "prompt", "instructions": "system"}
-_MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,8 @@ class Job:
     params: SamplingParams
     is_raw: bool  # text is continued as it is
     model: Any  # the one that an OpenAI request names
+    beams: BeamSearchParams | None = None  # a search, of which `params.n` beams are kept
+    continuations: Sequence[Any] = ()  # to score, in place of sampling
 
     def for_engine(self, has_template: bool) -> dict[str, Any]:
         prompt, options = dict(self.prompt), dict(self.template)
@@ -68,22 +71,29 @@ class JobReader:
     raw: bool = False
     field: str | None = None
     own_keys: Collection[str] = ()
+    options: Mapping[str, Any] | None = None  # those with a value, by a setting's name
 
     def read(self, index: int, row: Row) -> Job:
-        try:
-            return self._read(index, row)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{row.place}: {error}") from None
+        with naming(row.place):
+            job, asked = self.read_prompt(index, row)
+            params = settings.sampling_params(asked, self.params)
+            params, beams = settings.beam_search_params(asked, self.options or {}, params)
+        if params.seed is None and self.seed is not None:  # the same whichever rows are done
+            params = replace(params, seed=Random(f"{self.seed} {index}").getrandbits(63))
+        return replace(job, params=params, beams=beams)
 
-    def _read(self, index: int, row: Row) -> Job:
+    def read_prompt(self, index: int, row: Row) -> tuple[Job, dict[str, Any]]:
+        """A job that has none of the row's settings for sampling yet, and all of its settings."""
         record = {key: value for key, value in row.record.items() if key not in self.own_keys}
         if row.has_cells:
             record = {key: cell for key, cell in record.items() if cell}
         elif row.format == Format.parquet:
-            record = _without_nulls(record)
+            record = settings.without_nulls(record)
         body = _request_body(record) if (self.field or "body.").startswith("body.") else {}
         is_raw = self.raw or settings.is_given(body.get("prompt"))
         body = {_RESPONSES_NAMES.get(key, key): value for key, value in body.items()}
+        if isinstance(text := body.get("text"), dict) and text.keys() == {"format"}:  # Responses
+            body["response_format"] = body.pop("text")["format"]
         if self.field is not None:
             record = _with_prompt_from(self.field, record, row)
             is_request = "url" in record or "custom_id" in record
@@ -96,17 +106,15 @@ class JobReader:
         template = _template(asked, prompt)
         if "multi_modal_data" in asked:
             prompt["multi_modal_data"] = asked["multi_modal_data"]
-        params = settings.sampling_params(asked, self.params)
-        if params.seed is None and self.seed is not None:  # the same whichever rows are done
-            params = replace(params, seed=Random(f"{self.seed} {index}").getrandbits(63))
-        return Job(index, row, prompt, template, params, is_raw, body.get("model"))
+        return Job(index, row, prompt, template, self.params, is_raw, body.get("model")), asked
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every message and tool the keys of all the others, which templates print."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{place}: {error}") from None
 
 
 def _request_body(record: dict[str, Any]) -> dict[str, Any]:
@@ -128,7 +136,7 @@ def _with_prompt_from(field: str, record: dict[str, Any], row: Row) -> dict[str,
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     if not settings.is_given(value):
-        raise ValueError(f"it has nothing under {field!r}; {_keys(row)}")
+        raise ValueError(f"it has nothing under {field!r}; {keys_of(row)}")
     others = {
         key: each
         for key, each in record.items()
@@ -143,7 +151,7 @@ def _prompt(asked: dict[str, Any], row: Row) -> dict[str, Any]:
     """Under `prompt`, the value tells its form."""
     if not (forms := [form for form in PROMPT_FORMS if form in asked]):
         raise ValueError(
-            f"it has no prompt; {_keys(row)}. One of {', '.join(PROMPT_FORMS)} needs a value, or "
+            f"it has no prompt; {keys_of(row)}. One of {', '.join(PROMPT_FORMS)} needs a value, or "
             f"--prompt-field must name another key"
         )
     if len(forms) > 1:
@@ -151,7 +159,7 @@ def _prompt(asked: dict[str, Any], row: Row) -> dict[str, Any]:
     form, value = forms[0], asked[forms[0]]
     if len(str(value)) > MAX_LINE_CHARS:
         raise ValueError(f"its prompt is over the limit of {MAX_LINE_CHARS:,} characters")
-    if row.has_cells and isinstance(value, str) and _MESSAGES_IN_A_CELL.match(value):
+    if row.has_cells and isinstance(value, str) and MESSAGES_IN_A_CELL.match(value):
         value = settings.parse_cell(form, value)
     if form == "prompt" and isinstance(value, list) and value and not isinstance(value[0], str):
         form = "messages" if isinstance(value[0], dict) else "prompt_token_ids"
@@ -185,7 +193,7 @@ def _template(asked: dict[str, Any], prompt: dict[str, Any]) -> dict[str, Any]:
     return template
 
 
-def _keys(row: Row) -> str:
+def keys_of(row: Row) -> str:
     keys = f"{', '.join(map(repr, row.record)):.400}" or "none"
     if row.has_cells:
         return f"the first row, which must be the header, has {keys} (see also --input-format)"

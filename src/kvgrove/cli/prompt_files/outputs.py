@@ -14,9 +14,12 @@ from typing import IO, Any
 
 from kvgrove.bench.report import is_stdout, is_stream
 from kvgrove.cli.prompt_files.jobs import Job
-from kvgrove.engine.outputs import RequestOutput
+from kvgrove.engine.outputs import Logprob, RequestOutput, ScoreOutput
+
+Result = RequestOutput | ScoreOutput
 
 _LINE_START = b'{"index": '
+_LOWEST = -3.4028234663852886e38  # of float32, for a log-probability of minus infinity
 
 
 class OutputFile:
@@ -44,11 +47,11 @@ class OutputFile:
                 f"or choose another name (--overwrite discards them)"
             )
 
-    def write(self, job: Job, result: RequestOutput) -> None:
-        outputs = [asdict(output) for output in result.outputs]
-        line = {"index": job.index, "input": _as_json(job.row.record), "outputs": outputs}
+    def write(self, job: Job, result: Result) -> None:
+        found = _samples(result) if isinstance(result, RequestOutput) else _scores(job, result)
+        line = {"index": job.index, "input": _as_json(job.row.record), **_finite(found)}
         try:
-            self._append(job.index, (json.dumps(line) + "\n").encode())
+            self._append(job.index, (json.dumps(line, allow_nan=False) + "\n").encode())
         except OSError as error:
             raise OSError(f"cannot write {self.path}: {error.strerror}") from None
 
@@ -92,7 +95,7 @@ class OutputFile:
         with self.path.open("rb") as file:
             place = f"cannot resume {self.path}"
             if file.peek().lstrip(BOM_UTF8 + b" \r\n")[:1] not in b"{":  # its line may have no end
-                raise ValueError(f"{place}: it holds no results of kvgrove generate")
+                raise ValueError(f"{place}: it holds no results of kvgrove")
             for number, data in enumerate(file, 1):
                 if not data.isspace():
                     line = _parse(data)
@@ -101,6 +104,34 @@ class OutputFile:
                     self.done.add(_index_of(f"{place}, line {number}", line, jobs))
                 self._kept_bytes += len(data)
                 self._lacks_newline = not data.endswith(b"\n")
+
+
+def _samples(result: RequestOutput) -> dict[str, Any]:
+    outputs = [vars(each) | {"token_logprobs": each.token_logprobs} for each in result.outputs]
+    return {"outputs": outputs, "prompt_logprobs": result.prompt_logprobs}
+
+
+def _scores(job: Job, result: ScoreOutput) -> dict[str, Any]:
+    """The prompt's tokens are left out, which every continuation would repeat."""
+    outputs = [
+        {"index": each.index, "continuation": _as_json(given)}
+        | {key: value for key, value in vars(each).items() if key != "prompt_token_ids"}
+        for given, each in zip(job.continuations, result.outputs, strict=True)
+    ]
+    return {"outputs": outputs}
+
+
+def _finite(value: Any) -> Any:
+    """A result in JSON's types. Minus infinity stays a number, so that it sorts."""
+    if isinstance(value, Logprob):
+        value = asdict(value)
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    if isinstance(value, float):
+        return None if math.isnan(value) else max(value, _LOWEST)
+    return value
 
 
 def _parse(data: bytes) -> Any:
@@ -122,23 +153,36 @@ def _index_of(place: str, line: Any, jobs: Sequence[Job]) -> int:
                 raise ValueError(
                     f"{place}: it belongs to another input, whose prompt {index} is {record!r:.80}"
                 )
-            if len(outputs) != (wanted := jobs[index].params.n):
-                raise ValueError(
-                    f"{place}: it has n = {len(outputs)}, and this run has {wanted}; pass that -n, "
-                    f"or --own-key for a key of the row that was not a setting then"
-                )
+            if problem := _mismatch(jobs[index], outputs):
+                raise ValueError(f"{place}: {problem}")
             return index
-    raise ValueError(f"{place}: it is not a result of kvgrove generate")
+    raise ValueError(f"{place}: it is not a result of kvgrove")
+
+
+def _mismatch(job: Job, outputs: list[Any]) -> str | None:
+    """Why a line with the job's row is still not its result."""
+    objects = [each for each in outputs if isinstance(each, dict)]
+    scored = [each["continuation"] for each in objects if "continuation" in each]
+    if bool(scored) != bool(job.continuations):
+        return f"it is a result of kvgrove {'score' if scored else 'generate'}"
+    if scored != _as_json(job.continuations):
+        return "it has other continuations; pass the same --continuation-field"
+    if not scored and len(outputs) != job.params.n:
+        return (
+            f"it has n = {len(outputs)}, and this run has {job.params.n}; pass that -n, "
+            f"or --own-key for a key of the row that was not a setting then"
+        )
+    return None
 
 
 def _as_json(value: Any) -> Any:
-    """Parquet has bytes, dates and decimals, and JSON has no NaN."""
+    """Parquet has bytes, dates and decimals, and JSON has no NaN and no infinity."""
     if isinstance(value, dict):
         return {str(key): _as_json(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_as_json, value))
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
-    if isinstance(value, float):
+    if isinstance(value, float) and not math.isinf(value):
         return None if math.isnan(value) else value
     return value if isinstance(value, str | int | None) else str(value)

@@ -11,7 +11,8 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from kvgrove.engine.params import SamplingParams
+from kvgrove.cli.prompt_files import structures
+from kvgrove.engine.params import BeamSearchParams, SamplingParams
 
 PROMPT_FORMS = ("prompt", "messages", "prompt_token_ids")
 TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort")
@@ -24,10 +25,17 @@ _SYNONYMS = {
     **dict.fromkeys(("max_new_tokens", "max_completion_tokens", "max_output_tokens"), "max_tokens"),
     **dict.fromkeys(("stop_strings", "stop_sequences"), "stop"),
     "num_return_sequences": "n",
+    "min_new_tokens": "min_tokens",
+    "num_beams": "beam_width",
     "system_prompt": "system",
 }
 _APPLIED = {*PROMPT_FORMS, *TEMPLATE_KEYS, *_SAMPLING, *_SYNONYMS}
-_APPLIED |= {"multi_modal_data", "do_sample", "top_logprobs"}
+_APPLIED |= {"multi_modal_data", "do_sample", "top_logprobs", "suppress_tokens", *structures.KEYS}
+_APPLIED |= {"beam_width", "length_penalty"}
+_LEFT_OUT_IF_EMPTY = {"logit_bias", "allowed_token_ids", "bad_words", "suppress_tokens"}
+_LEFT_OUT_IF_EMPTY |= {*structures.KEYS}
+_WITH_BEAMS = ("n", "max_tokens", "ignore_eos", "skip_special_tokens", "logprobs", "seed")
+_GREEDY = SamplingParams(temperature=0)
 
 # Each holds settings, and nothing else.
 _GROUPS = ("sampling_params", "generation_config", "generation_kwargs", "gen_kwargs", "extra_body")
@@ -38,32 +46,25 @@ _BOOKKEEPING = """model user metadata store stream stream_options service_tier s
 
 # What kvgrove cannot do, by the value that asks for none of it. An empty value never asks.
 _REFUSED_UNLESS: list[tuple[Any, str]] = [
-    (
-        1,
-        """repetition_penalty encoder_repetition_penalty length_penalty typical_p best_of num_beams
-        num_beam_groups beam_width guidance_scale""",
-    ),
+    (1, "encoder_repetition_penalty typical_p best_of num_beam_groups guidance_scale"),
     (
         0,
-        """presence_penalty frequency_penalty diversity_penalty min_p top_a epsilon_cutoff
-        eta_cutoff penalty_alpha min_tokens min_new_tokens min_length no_repeat_ngram_size
-        encoder_no_repeat_ngram_size use_beam_search early_stopping echo token_healing
+        """diversity_penalty top_a epsilon_cutoff eta_cutoff penalty_alpha min_length echo
+        no_repeat_ngram_size encoder_no_repeat_ngram_size use_beam_search early_stopping
         renormalize_logits remove_invalid_values output_scores output_logits output_attentions
-        output_hidden_states return_dict_in_generate""",
+        output_hidden_states return_dict_in_generate token_healing""",
     ),
     (True, "detokenize spaces_between_special_tokens parallel_tool_calls"),
     ("auto", "tool_choice function_call"),
-    ({"type": "text"}, "response_format"),
     (["text"], "modalities"),
     (
         None,
-        """max_length max_time top_h logit_bias sequence_bias allowed_token_ids bad_words
-        bad_words_ids force_words_ids suppress_tokens begin_suppress_tokens eos_token_id
+        """max_length max_time top_h sequence_bias bad_words_ids force_words_ids
+        begin_suppress_tokens eos_token_id guided_whitespace_pattern structural_tag
         forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty dola_layers
-        watermarking_config logits_processor logits_processors prompt_logprobs logprob_token_ids
+        watermarking_config logits_processor logits_processors logprob_token_ids
         prompt_lookup_num_tokens num_assistant_tokens decoder_start_token_id
-        prompt_logprob_start prompt_logprob_token_ids structured_outputs guided_decoding
-        guided_json guided_regex guided_choice guided_grammar truncate_prompt_tokens
+        prompt_logprob_start prompt_logprob_token_ids truncate_prompt_tokens
         add_special_tokens thinking_token_budget repetition_detection extra_args vllm_xargs
         lora_request cache_salt prompt_embeds mm_processor_kwargs functions web_search_options
         verbosity suffix image images image_url image_path video videos audio audios""",
@@ -73,16 +74,23 @@ _NEUTRAL = {name: value for value, names in _REFUSED_UNLESS for name in names.sp
 _BY_LETTERS = {name.replace("_", ""): name for name in (*_APPLIED, *_GROUPS, *_NEUTRAL)}
 
 _TEXT = {"prompt", "stop", "system", "reasoning_effort"}
-_TEXT |= {"chat_template", "chat_template_content_format"}
-_FRACTIONS = ("temperature", "top_p")
+_TEXT |= {"chat_template", "chat_template_content_format", "guided_regex", "guided_grammar"}
+_FRACTIONS = {"temperature", "top_p", "min_p", *(name for name in _APPLIED if "penalty" in name)}
 _LITERAL_TOKENS = re.compile(r""" '(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" | [\w.+-]+ | \S """, re.X)
 _FLAGS = {field.name for field in fields(SamplingParams) if field.type is bool}
-_LIST_OF_TEXT = re.compile(r"""\[\s*(["'].*["']\s*)?\]""", re.DOTALL)
+LIST_OF_TEXT = re.compile(r"""\[\s*(["'].*["']\s*)?\]""", re.DOTALL)
 
 
 def is_given(value: Any) -> bool:
     """A table has null or NaN wherever a row gave no value."""
     return value is not None and not (isinstance(value, float) and math.isnan(value))
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every message and tool the keys of all the others, which templates print."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 @lru_cache(maxsize=1024)
@@ -119,7 +127,52 @@ def sampling_params(settings: Mapping[str, Any], usual: SamplingParams) -> Sampl
         own["temperature"] = 0.0
     elif do_sample and not own.get("temperature", usual.temperature):
         raise ValueError("do_sample needs a temperature above 0")
-    return replace(usual, **own) if own else usual
+    if "response_format" in settings:  # it asks for free text
+        own.setdefault("structured_outputs", None)
+    params = replace(usual, **own) if own else usual
+    if (banned := settings.get("suppress_tokens")) is None:
+        return params
+    if not isinstance(banned, list) or not all(type(token) is int for token in banned):
+        raise TypeError(f"suppress_tokens must be a list of token ids, got {banned!r:.60}")
+    biases = {**(params.logit_bias or {}), **dict.fromkeys(banned, -math.inf)}
+    return replace(params, logit_bias=biases)
+
+
+def beam_search_params(
+    settings: Mapping[str, Any], options: Mapping[str, Any], params: SamplingParams
+) -> tuple[SamplingParams, BeamSearchParams | None]:
+    """The search that a row's `settings` or the command's `options` ask for, and `params` for it.
+
+    A row's width of 1 is how transformers says that it wants no search.
+    """
+    if settings.get("beam_width", 1) == 1 and "beam_width" not in options:
+        if (penalty := settings.get("length_penalty", 1)) != 1:
+            raise ValueError(f"length_penalty = {penalty!r:.60} needs a beam_width above 1")
+        return params, None
+    stated = {**options, **settings}
+    search = {name: stated[name] for name in ("beam_width", "length_penalty") if name in stated}
+    beams = BeamSearchParams(
+        max_tokens=params.max_tokens or 0, ignore_eos=params.ignore_eos, **search
+    )
+    temperature = params.temperature if "temperature" in stated else 0.0
+    params = replace(params, n=stated.get("n", beams.beam_width), temperature=temperature)
+    clashes = ["do_sample"] * bool(stated.get("do_sample"))
+    clashes += ["logprobs_mode"] * (stated.get("logprobs_mode") == "processed_logprobs")
+    clashes += [
+        name
+        for name in _SAMPLING
+        if name not in _WITH_BEAMS and getattr(params, name) != getattr(_GREEDY, name)
+        if (name, getattr(params, name)) != ("top_k", -1)
+    ]
+    if clashes:
+        raise ValueError(f"beam search cannot go with {', '.join(clashes)}")
+    for name, most in (("n", beams.beam_width), ("logprobs", 2 * beams.beam_width)):
+        if (value := getattr(params, name) or 0) > most:
+            raise ValueError(
+                f"{name} must be at most {most} with a beam_width of {beams.beam_width}, "
+                f"got {value}"
+            )
+    return params, beams
 
 
 def parse_cell(key: str, text: str) -> Any:
@@ -159,11 +212,27 @@ def _walk(
             yield from _walk(group, has_cells=False, is_group=True)
         elif name in _APPLIED:
             name = _SYNONYMS.get(name, name)
-            if is_given(value := _typed(key, name, value, has_cells)):
+            value = _typed(key, name, value, has_cells)
+            if not is_given(value) or (name in _LEFT_OUT_IF_EMPTY and value in ("", [], {})):
+                continue
+            if name not in structures.KEYS:
                 yield key, name, value
+            elif structure := structures.read_structure(name, value):
+                yield key, "structured_outputs", structure
+            elif name == "response_format":
+                yield key, name, "text"
         elif (is_group or name in _NEUTRAL) and not _is_neutral(name, value):
             remedy = "remove it" if is_group else f"if it is only data, pass --own-key {key!r}"
             raise ValueError(f"kvgrove cannot apply {key} = {value!r:.60}; {remedy}")
+
+
+def _words(key: str, text: str) -> Any:
+    """A list as a cell spells it, or one word."""
+    if LIST_OF_TEXT.fullmatch(text.strip()):
+        return parse_cell(key, text)
+    if re.search(r"\S\s*[,;|\n]\s*\S", text):
+        raise ValueError(f'{key} is {text!r:.60}, which may be several: write a list, ["a", "b"]')
+    return [text.strip()] if text.strip() else None
 
 
 def _is_neutral(name: str, value: Any) -> bool:
@@ -176,14 +245,16 @@ def _is_neutral(name: str, value: Any) -> bool:
 def _typed(key: str, name: str, value: Any, has_cells: bool) -> Any:
     """Tables turn numbers and lists into text, and whole numbers into floats."""
     if isinstance(value, str):
-        if name not in _TEXT:
+        if name == "bad_words":
+            value = _words(key, value)
+        elif name not in _TEXT:
             value = re.sub(r"^(\s*\d+),(?=0\s*$)", r"\1.", value)  # a decimal comma
             if name in _FRACTIONS:
-                value = re.sub(r"^(\s*\d),(?=\d)", r"\1.", value)
-            elif name == "max_tokens" and re.fullmatch(r"\s*\d+\.000\s*", value):
+                value = re.sub(r"^(\s*[+-]?\d),(?=\d)", r"\1.", value)
+            elif name in ("max_tokens", "min_tokens") and re.fullmatch(r"\s*\d+\.000\s*", value):
                 raise ValueError(f"{key} is {value}, which may mean thousands: write no point")
             value = parse_cell(key, value) if value.strip() else None
-        elif name == "stop" and has_cells and _LIST_OF_TEXT.fullmatch(value):
+        elif name == "stop" and has_cells and LIST_OF_TEXT.fullmatch(value):
             value = parse_cell(key, value)
     if name in _FLAGS and value in (0, 1):
         return bool(value)
