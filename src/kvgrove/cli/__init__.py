@@ -15,6 +15,7 @@ from kvgrove.cli.info import info
 from kvgrove.cli.number_lists import NumberListCommand
 from kvgrove.cli.pool import pool
 from kvgrove.cli.replay import replay
+from kvgrove.cli.score import score
 from kvgrove.cli.terminal import say
 
 app = typer.Typer(
@@ -26,6 +27,7 @@ app = typer.Typer(
 bench = typer.Typer(help="Time kvgrove beside its peers.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 app.command()(generate)
+app.command()(score)
 app.command("explain")(explain)
 app.command()(info)
 bench.command("attention")(bench_attention)
