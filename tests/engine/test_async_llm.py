@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import threading
 from itertools import pairwise
 
@@ -72,7 +73,7 @@ def test_text_only_grows_and_never_shows_part_of_a_stop_or_of_a_character(llama)
             (output,) = result.outputs
             assert result.finished == (output.finish_reason is not None)
             assert output.cumulative_logprob == pytest.approx(sum(output.token_logprobs))
-            texts.append(output.text)
+            texts.append(pickle.loads(pickle.dumps(output)).text)
             gate.allow(1)
         return texts
 
@@ -151,6 +152,23 @@ def test_a_request_that_joins_after_an_update_gets_the_new_model():
         assert output.token_logprobs[-1] == pytest.approx(
             row.tolist()[output.token_ids[-1]], abs=2e-4
         )
+
+
+def test_a_reset_comes_between_earlier_and_later_requests(llama):
+    engine = kg.AsyncLLM(llama, num_blocks=99)
+
+    async def main():
+        before, after = (last(engine.generate(COMMON, sampled())) for _ in range(2))
+        return await asyncio.gather(before, engine.reset_prefix_cache(), after)
+
+    assert asyncio.run(main())[2].num_cached_tokens == 0
+
+
+def test_the_callers_use_of_the_tokenizer_cuts_no_prompt(llama):
+    engine = kg.AsyncLLM(llama, tokenizer=byte_tokenizer(), num_blocks=8)
+    asyncio.run(last(engine.generate("a", sampled(max_tokens=1))))
+    engine.get_tokenizer()("a", truncation=True, max_length=2)
+    assert engine._engine.tokenizer.backend_tokenizer.truncation is None
 
 
 def test_a_fault_in_a_step_reaches_every_request_and_the_engine_goes_on(llama, monkeypatch):

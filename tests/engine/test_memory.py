@@ -18,9 +18,13 @@ def test_asleep_it_holds_no_cache_and_awake_it_has_the_models_updates(place):
     llm = kg.LLM(model, num_blocks=64)
     before = token_ids(llm.generate(PROMPT, sampled(n=2)))
     storages = [weakref.ref(each.untyped_storage()) for each in llm._engine.runner.cache.tensors]
+    with pytest.raises(ZeroDivisionError) as kept:
+        llm.generate(PROMPT, on_result=lambda result: 1 / 0)
+    held = llm._engine.runner, kept  # as a traceback would
     llm.sleep()
     llm.sleep()
     assert [each() for each in storages] == [None] * 4
+    assert held[0].graphs is None
     with pytest.raises(RuntimeError, match=r"asleep: call wake_up\(\)"):
         llm.score(PROMPT, [1])
     llm.wake_up()

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvgrove as kg
+from tests.engine.test_text import byte_fallback, byte_level
 from tests.tiny import (
     END,
     VOCAB,
@@ -159,6 +160,19 @@ def test_structured_outputs_hold_under_forks_and_preemption(roomy, tight, struct
     assert token_ids([plain, result]) == token_ids(
         [roomy.generate(PROMPT, own)[0] for own in (sampled(), params)]
     )
+
+
+@pytest.mark.parametrize("make", [byte_level, byte_fallback])
+def test_a_grammars_text_may_name_added_and_special_tokens(llama, make):
+    tokenizer = make()
+    tokenizer.add_tokens(["<think>"])
+    text = f"a<think> 森{tokenizer.eos_token}b"
+    structure = kg.StructuredOutputsParams(choice=[text])
+    llm = kg.LLM(llama, tokenizer=tokenizer, num_blocks=8)
+    params = sampled(n=2, min_tokens=30, max_tokens=30, structured_outputs=structure)
+    for output in llm.generate("a", params)[0].outputs:
+        assert (output.text, output.finish_reason) == (text, "stop")
+        assert tokenizer.convert_tokens_to_ids("<think>") in output.token_ids
 
 
 def test_any_json_object(roomy):

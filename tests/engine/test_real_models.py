@@ -37,6 +37,12 @@ def test_greedy_tokens_equal_transformers_cold_cached_and_preempted(name):
     assert tight.stats.preemptions > 0
 
 
+def test_the_tree_search_example_finds_its_paths_cached():
+    found = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "tree_search.py"))
+    assert "tree" in found["answer"].lower()
+    assert found["engine"].stats.cached_tokens == 2 * 32  # the question, for two of its clauses
+
+
 def test_the_best_of_n_example_finds_the_answer(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "best_of_n.py"))
     assert "Paris" in capsys.readouterr().out

@@ -180,6 +180,14 @@ def test_a_character_belongs_to_the_token_that_completes_it(tokenizer):
     assert others[2:] == ("本", BROKEN, BROKEN)
 
 
+def test_the_text_of_an_unfinished_sample_only_grows(tokenizer):
+    tokens = tokenizer.encode("a森林🌲b", add_special_tokens=False)
+    transcript = Transcript(Detokenizer(tokenizer), tokenizer.encode("a"), kg.SamplingParams())
+    texts = [transcript.settled_text(tokens[:count]) for count in range(len(tokens) + 1)]
+    assert texts[-1].strip() == "a森林🌲b"
+    assert all(texts[count + 1].startswith(texts[count]) for count in range(len(tokens)))
+
+
 def test_the_engine_gives_that_text_and_those_tokens(llm, tokenizer):
     params = sampled(n=8, max_tokens=24, logprobs=1, skip_special_tokens=False)
     (result,) = llm.generate("森林", params)

@@ -10,6 +10,8 @@ import transformers
 from PIL import Image
 
 import kvgrove as kg
+from kvgrove.engine.graphs import DecodeGraphs
+from kvgrove.engine.scheduler import Scheduler
 from tests.tiny import (
     IMAGE,
     VISION_START,
@@ -46,6 +48,26 @@ def test_logits_match_and_the_image_is_part_of_the_key(family, place, monkeypatc
         assert logprob_errors(model, [result], **patches(seed)).max() < 2e-4
         assert logprob_errors(model, [text]).max() < 2e-4
     assert llm.stats.preemptions > 0
+
+
+def test_a_step_that_recomputes_one_token_of_an_image_is_no_decode_step(monkeypatch):
+    monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call: call)
+    model = tiny("qwen2_vl")
+    llm = kg.LLM(model, num_blocks=8, max_num_batched_tokens=1)
+    llm._engine.runner.graphs = DecodeGraphs(1)
+    commit = Scheduler.commit
+
+    def preempt_once(self, work):
+        commit(self, work)
+        if len(work.samples[0].tokens) == 2 and not self.stats.preemptions:
+            self._preempt(work.samples[0])
+            self.cache.reset()
+
+    monkeypatch.setattr(Scheduler, "commit", preempt_once)
+    params = sampled(max_tokens=5, logprobs=5, logit_bias={IMAGE: -99})
+    results = llm.generate(with_images(TWO_IMAGES, patches(0)), params)
+    assert llm.stats.preemptions == 1
+    assert logprob_errors(model, results, **patches(0)).max() < 2e-4
 
 
 def test_scores_follow_each_prompts_own_image():

@@ -1,25 +1,19 @@
 """Beam search for `kvgrove generate`, with results in the form that samples have."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import astuple
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kvgrove.cli import runs
 from kvgrove.cli.prompt_files.jobs import Job
 from kvgrove.engine.outputs import BeamSearchOutput, CompletionOutput, Logprob, RequestOutput
-from kvgrove.engine.params import BeamSearchParams, SamplingParams
+from kvgrove.engine.params import SamplingParams
 from kvgrove.engine.text import Detokenizer, Transcript
 
 if TYPE_CHECKING:
     from kvgrove.engine.llm import LLM
 
-# A call returns its results only at its end, so this is the most that an interruption loses.
-_BEAMS_IN_A_CALL = 1024
-
 
 def check_all(llm: "LLM", jobs: list[Job]) -> None:
-    """The search takes several calls, each of which checks only its own prompts."""
+    """For rows whose search comes after other rows' sampling."""
     from kvgrove.engine.intake import Intake
 
     prompts, intake = runs.engine_prompts(llm, jobs), Intake(llm._engine)
@@ -29,25 +23,14 @@ def check_all(llm: "LLM", jobs: list[Job]) -> None:
 
 
 def search(llm: "LLM", jobs: list[Job], report: runs.Report) -> None:
-    detokenizer = Detokenizer(llm.get_tokenizer())
-    for params, some in _calls(jobs):
-        prompts = runs.engine_prompts(llm, some)
-        with runs.naming_rows(some):
-            results = llm.beam_search(prompts, params)
-        for job, result in zip(some, results, strict=True):
-            report(job, _as_samples(result, job.params, detokenizer))
+    detokenizer, params = Detokenizer(llm.get_tokenizer()), [job.beams for job in jobs if job.beams]
 
+    def on_result(result: BeamSearchOutput) -> None:
+        job = jobs[result.index]
+        report(job, _as_samples(result, job.params, detokenizer))
 
-def _calls(jobs: list[Job]) -> Iterator[tuple[BeamSearchParams, list[Job]]]:
-    alike: dict[tuple[Any, ...], list[Job]] = defaultdict(list)
-    for job in jobs:
-        if job.beams:
-            alike[astuple(job.beams)].append(job)
-    for values, group in alike.items():
-        params = BeamSearchParams(*values)
-        size = max(_BEAMS_IN_A_CALL // params.beam_width, 1)
-        for start in range(0, len(group), size):
-            yield params, group[start : start + size]
+    with runs.naming_rows(jobs):
+        llm.beam_search(runs.engine_prompts(llm, jobs), params, on_result=on_result)
 
 
 def _as_samples(

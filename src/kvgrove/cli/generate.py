@@ -56,12 +56,13 @@ def generate(
 
 def _work(llm: "LLM", jobs: list[Job], report: runs.Report) -> str:
     searched, sampled = [job for job in jobs if job.beams], [job for job in jobs if not job.beams]
-    check_all(llm, searched)
     if sampled:
+        check_all(llm, searched)
         prompts, params = runs.engine_prompts(llm, sampled), [job.params for job in sampled]
         with runs.naming_rows(sampled):
             llm.generate(prompts, params, on_result=lambda each: report(sampled[each.index], each))
-    search(llm, searched, report)
+    if searched:
+        search(llm, searched, report)
     return _summary(llm.stats)
 
 

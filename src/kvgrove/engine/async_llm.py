@@ -56,7 +56,7 @@ class AsyncLLM(Front):
             stream.is_abandoned = True
 
     async def reset_prefix_cache(self) -> None:
-        """This and the next two wait until no request is running."""
+        """This and the next two come after all earlier requests, and before all later ones."""
         await self._worker.when_idle(self._engine.reset_prefix_cache)
 
     async def sleep(self) -> None:
@@ -67,12 +67,13 @@ class AsyncLLM(Front):
 
     @cached_property
     def _worker(self) -> "_Worker":
-        arrivals: deque[Stream] = deque()
+        self._engine.own_tokenizer()
+        arrivals: deque[Stream | None] = deque()
         return _Worker(Streaming(self._engine, arrivals, self._seed), arrivals)
 
 
 class _Worker:
-    def __init__(self, job: Streaming, arrivals: deque[Stream]) -> None:
+    def __init__(self, job: Streaming, arrivals: deque[Stream | None]) -> None:
         self._job, self._arrivals, self.indices = job, arrivals, count()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvgrove")
 
@@ -81,7 +82,12 @@ class _Worker:
         self._thread.submit(self._drain)
 
     async def when_idle(self, action: Callable[[], None]) -> None:
-        await asyncio.wrap_future(self._thread.submit(action))
+        def act() -> None:
+            self._arrivals.popleft()
+            action()
+
+        self._arrivals.append(None)
+        await asyncio.shield(asyncio.wrap_future(self._thread.submit(act)))
 
     def _drain(self) -> None:
         while not self._job.is_idle:

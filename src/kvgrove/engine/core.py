@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Generator
+from copy import deepcopy
 from threading import Lock
 from typing import Any
 
@@ -81,6 +82,11 @@ class Engine:
                 self._forget()
             self._snapshot = now
 
+    def own_tokenizer(self) -> None:
+        """For use on another thread: a tokenizer keeps the truncation of its latest caller."""
+        self.tokenizer = deepcopy(self.tokenizer)
+        self.grammars = Grammars(self.tokenizer)
+
     def is_stale(self) -> bool:
         """In the middle of a call: whether the caller's model may have changed since it began."""
         if not (before := self._snapshot):
@@ -94,8 +100,11 @@ class Engine:
     def sleep(self) -> None:
         """Give back the memory of the cache, and of the graphs that hold its addresses."""
         with self._alone():
+            if self._cache:
+                self._cache.free()
             self.is_asleep, self._cache = True, None
-            vars(self).pop("runner", None)
+            if runner := vars(self).pop("runner", None):
+                runner.graphs = None
             self._forget()
             gc.collect()
             if self.model.device.type == "cuda":

@@ -1,6 +1,7 @@
 """Structured outputs: the tokens that a schema, regex, choice or grammar allows, by llguidance."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -22,6 +23,38 @@ class Grammar(NamedTuple):
     vocab_size: int  # that its masks cover
 
 
+class _Vocabulary:
+    """A tokenizer as llguidance takes it. By itself that would allow no added token as text.
+
+    Here `<think>` is text, unless it is special. The text of a special token is spelled in others.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Any, eos_token_id: int) -> None:
+        from llguidance.hf import from_tokenizer
+
+        whole, added = (
+            from_tokenizer(tokenizer, eos_token=eos_token_id),
+            tokenizer.added_tokens_decoder,
+        )
+        self.eos_token_id, self._spell = eos_token_id, whole.tokenize_str
+        self.tokens = [whole.decode_bytes([token]) for token in range(whole.vocab_size)]
+        self.special_token_ids = [token for token, each in added.items() if each.special]
+        self._added = {
+            each.content: self._spell(each.content[0]) + self._spell(each.content[1:])
+            if each.special
+            else [token]
+            for token, each in added.items()
+        }
+        longest_first = sorted(self._added, key=len, reverse=True)
+        self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '$^'})").split
+
+    def __call__(self, text: str) -> list[int]:
+        pieces = self._split(text)
+        return [token for each in pieces for token in self._added.get(each) or self._spell(each)]
+
+
 class Grammars:
     """Compiles grammars for one tokenizer, and keeps the latest."""
 
@@ -41,9 +74,11 @@ class Grammars:
         return self._compiled(kind, text, vocab_size, end_tokens)
 
     def _read_vocabulary(self, size: int, end_tokens: frozenset[int]) -> Any:
-        from llguidance.hf import from_tokenizer
+        from llguidance import LLTokenizer, TokenizerWrapper
 
-        return from_tokenizer(self._tokenizer, max(size, len(self._tokenizer)), sorted(end_tokens))
+        vocabulary = _Vocabulary(self._tokenizer, min(end_tokens))
+        size = max(size, len(vocabulary.tokens))
+        return LLTokenizer(TokenizerWrapper(vocabulary), size, sorted(end_tokens))
 
     def _compile(self, kind: Any, text: str, size: int, end_tokens: frozenset[int]) -> Grammar:
         from llguidance import LLMatcher, grammar_from

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvgrove.engine.batches import as_list, list_prompts
 from kvgrove.engine.core import Engine
-from kvgrove.engine.params import SamplingParams
+from kvgrove.engine.params import BeamSearchParams, SamplingParams
 from kvgrove.engine.processors import Rules
 from kvgrove.engine.prompts import Continuation, Prompt, PromptReader
 from kvgrove.engine.readings import Readings
@@ -40,15 +40,26 @@ class Intake:
         self._end_tokens = end_tokens(self._model.source, self._tokenizer)
 
     def requests(self, prompts: Any, params: Params) -> list[Request]:
-        listed = self.list_prompts(prompts)
-        if not isinstance(params, Sequence):
-            params = [SamplingParams() if params is None else params] * len(listed)
-        if len(params) != len(listed):
-            raise ValueError(
-                f"sampling_params must be one, or one for each of the {len(listed)} prompts, "
-                f"got {len(params)}"
+        pairs = self._paired(
+            prompts, SamplingParams() if params is None else params, "sampling_params"
+        )
+        return [self.request(index, *pair) for index, pair in enumerate(pairs)]
+
+    def searches(self, prompts: Any, params: Any) -> dict[Request, BeamSearchParams]:
+        """Each request draws a token, and lists the candidates."""
+        found = {}
+        for index, (given, own) in enumerate(self._paired(prompts, params, "params")):
+            if not isinstance(own, BeamSearchParams):
+                raise TypeError(f"params must be BeamSearchParams, got {type(own).__name__}")
+            own = replace(own)  # the copy is checked again
+            each_step = SamplingParams(
+                temperature=own.temperature,
+                max_tokens=own.max_tokens,
+                ignore_eos=own.ignore_eos,
+                logprobs=min(2 * own.beam_width, self._model.vocab_size),
             )
-        return [self.request(i, *pair) for i, pair in enumerate(zip(listed, params, strict=True))]
+            found[self.request(index, given, each_step)] = own
+        return found
 
     def request(self, index: int, given: Any, params: SamplingParams) -> Request:
         with naming(f"prompt {index}"):
@@ -80,7 +91,8 @@ class Intake:
         for index, (given, group) in enumerate(zip(listed, groups, strict=True)):
             with naming(f"prompt {index}"):
                 read.append(prompt := self._reader.read(given))
-                group = _one_or_many(group)
+                if not (group := _one_or_many(group)):
+                    raise ValueError("it has no continuation, or an empty one")
             found.append([])
             for number, each in enumerate(group):
                 with naming(f"prompt {index}, continuation {number}"):
@@ -96,6 +108,17 @@ class Intake:
                 tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
             )
         return list_prompts(prompts, pad, self._engine.vision)
+
+    def _paired(self, prompts: Any, params: Any, name: str) -> list[tuple[Any, Any]]:
+        listed = self.list_prompts(prompts)
+        if not isinstance(params, Sequence):
+            params = [params] * len(listed)
+        if len(params) != len(listed):
+            raise ValueError(
+                f"{name} must be one, or one for each of the {len(listed)} prompts, "
+                f"got {len(params)}"
+            )
+        return list(zip(listed, params, strict=True))
 
     def _checked(self, params: SamplingParams) -> SamplingParams:
         if not isinstance(params, SamplingParams):

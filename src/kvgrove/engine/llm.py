@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
-from itertools import chain
 from typing import Any, TypeVar
 
 from kvgrove.engine.front import Front
@@ -13,7 +11,7 @@ from kvgrove.engine.jobs.generation import Generation
 from kvgrove.engine.jobs.scoring import Scoring
 from kvgrove.engine.loop import Job
 from kvgrove.engine.outputs import BeamSearchOutput, RequestOutput, ScoreOutput
-from kvgrove.engine.params import BeamSearchParams, SamplingParams
+from kvgrove.engine.params import BeamSearchParams
 from kvgrove.engine.progress import progress_bar
 from kvgrove.engine.scheduler import Work
 from kvgrove.runtime.scalars import check_float
@@ -103,25 +101,23 @@ class LLM(Front):
             raise ValueError(f"temperature must be above 0, got {temperature}")
         self._engine.refresh()
         read, groups = Intake(self._engine).to_score(prompts, continuations)
-        job = Scoring(read, groups, temperature)
-        return self._collect(job, len(read), use_tqdm, on_result, job.empty_results())
+        return self._collect(Scoring(read, groups, temperature), len(read), use_tqdm, on_result)
 
     def beam_search(
-        self, prompts: Any, params: BeamSearchParams, *, use_tqdm: bool = True
+        self,
+        prompts: Any,
+        params: BeamSearchParams | Sequence[BeamSearchParams],
+        *,
+        use_tqdm: bool = True,
+        on_result: OnResult[BeamSearchOutput] = None,
     ) -> list[BeamSearchOutput]:
         """The `beam_width` best continuations that the search finds for each prompt."""
-        if not isinstance(params, BeamSearchParams):
-            raise TypeError(f"params must be BeamSearchParams, got {type(params).__name__}")
         self._engine.refresh()
-        params = replace(params)  # the copy is checked again
-        each_step = SamplingParams(
-            temperature=params.temperature,
-            max_tokens=params.max_tokens,
-            ignore_eos=params.ignore_eos,
-            logprobs=min(2 * params.beam_width, self._engine.model.vocab_size),
+        searches = Intake(self._engine).searches(prompts, params)
+        self._seed(searches)
+        return self._collect(
+            BeamSearch(searches, self._tokenizer), len(searches), use_tqdm, on_result
         )
-        self._seed(requests := Intake(self._engine).requests(prompts, each_step))
-        return self._collect(BeamSearch(requests, params, self._tokenizer), len(requests), use_tqdm)
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. A change to the model does that by itself."""
@@ -155,7 +151,6 @@ class LLM(Front):
         count: int,
         use_tqdm: bool,
         on_result: OnResult[Result] = None,
-        ready: Sequence[Result] = (),
     ) -> list[Result]:
         if on_result is not None and not callable(on_result):
             raise TypeError(f"on_result must be a function, got {type(on_result).__name__}")
@@ -167,7 +162,7 @@ class LLM(Front):
 
         with progress_bar(count, use_tqdm) as show, closing(self._engine.run(job)) as events:
             before = tokens()
-            for event in chain(ready, events):
+            for event in events:
                 if isinstance(event, Work):
                     show(len(results), tokens() - before)
                 else:

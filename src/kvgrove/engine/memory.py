@@ -45,6 +45,10 @@ class KVCache:
             for shape in (shapes if num_host_blocks else ())
         ]
 
+    def free(self) -> None:
+        """Even if something still holds this object, as the traceback of an error may."""
+        self.tensors, self.keys, self.values, self._host = [], [], [], []
+
     def run(self, transfers: Iterable[Transfer]) -> None:
         for kind, listed in transfers:
             pairs = upload_array(listed, self.tensors[0].device)

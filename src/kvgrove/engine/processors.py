@@ -64,7 +64,8 @@ class Processor:
 
     def banned(self) -> list[int]:
         rules, count = self.rules, len(self.tokens)
-        found = [*rules.stop_tokens] if count < rules.params.min_tokens else []
+        can_go_on = not (self.matcher and self.matcher.is_stopped())
+        found = [*rules.stop_tokens] if count < rules.params.min_tokens and can_go_on else []
         for length in rules.start_lengths:
             if length <= count:
                 found += rules.bad_endings.get(tuple(self.tokens[count - length :]), ())

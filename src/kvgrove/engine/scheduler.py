@@ -29,9 +29,10 @@ class Work(NamedTuple):
 
     @property
     def only_decodes(self) -> bool:
-        """Whether each row has one new token, which follows its prompt."""
+        """Whether each row has one new token, which it drew last."""
         others = self.samples[self.num_decoding :]
-        return len(self.batch.tokens) == len(self.samples) and all(each.tokens for each in others)
+        has_one_each = len(self.batch.tokens) == len(self.samples) == len(self.draws)
+        return has_one_each and all(each.tokens for each in others)
 
 
 class Scheduler:
@@ -165,7 +166,8 @@ class Scheduler:
                     entries[sample], logits = (readings, taken), logits - (taken.stop - taken.start)
             chunks[sample] = stop - start
             budget = budget - chunks[sample] if logits > 0 else 0
-            coming.update(self._keys(sample.request)[start // self.cache.block_size :])
+            if not sample.shared:  # those who share with a branch are its own branches
+                coming.update(self._keys(sample.request)[start // self.cache.block_size :])
 
         for sample in self._running:
             if budget and sample not in decoding:

@@ -95,7 +95,11 @@ class Transcript:
 
     def settled_text(self, tokens: list[int]) -> str:
         """Of a sample that goes on: without the start of a character, or of a stop string."""
-        text = self.text(tokens).rstrip(_BROKEN)
+        for cut in range(min(_CONTEXT_TOKENS, len(tokens) + 1)):
+            if not (text := self.text(tokens[: len(tokens) - cut])).endswith(_BROKEN):
+                break
+        else:
+            text = self.text(tokens).rstrip(_BROKEN)
         if self._params.include_stop_str_in_output:
             return text
         starts = (stop[:n] for stop in self._stops for n in range(1, len(stop)))

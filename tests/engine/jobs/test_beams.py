@@ -72,6 +72,17 @@ def test_no_limit_changes_the_beams(model, width, ignore_eos, penalty, spare_blo
     check(model, llm, kg.BeamSearchParams(width, 6, ignore_eos, length_penalty=penalty))
 
 
+def test_each_prompt_may_have_its_own_parameters(model):
+    llm, order = kg.LLM(model, num_blocks=99), []
+    params = [kg.BeamSearchParams(*each, True) for each in ((1, 6), (4, 2), (2, 4))]
+    results = llm.beam_search(PROMPTS, params, on_result=lambda each: order.append(each.index))
+    assert order == [1, 2, 0]
+    for prompt, own, result in zip(PROMPTS, params, results, strict=True):
+        expected = plain_search(model, tuple(prompt), own.beam_width, own.max_tokens, True, 1.0)
+        assert [each.tokens for each in result.sequences] == [prompt + t for t, _ in expected]
+        assert len(result.sequences[0].logprobs[0]) == 2 * own.beam_width
+
+
 def test_the_search_stops_once_no_beam_can_win(model):
     llm = kg.LLM(model, tokenizer=byte_tokenizer(), num_blocks=99)
     results = check(model, llm, kg.BeamSearchParams(2, 30, length_penalty=0))

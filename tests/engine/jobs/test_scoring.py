@@ -40,7 +40,9 @@ def distinct_prefixes(prompts, groups):
 
 @settings(max_examples=25)
 @given(
-    pairs=st.lists(st.tuples(few_tokens, st.lists(few_tokens, max_size=4)), min_size=1, max_size=5),
+    pairs=st.lists(
+        st.tuples(few_tokens, st.lists(few_tokens, min_size=1, max_size=4)), min_size=1, max_size=5
+    ),
     block_size=st.sampled_from([1, 4, 16]),
     spare_blocks=st.sampled_from([0, 1, 3, 400]),
     max_num_batched_tokens=st.sampled_from([3, 20, 256]),
@@ -100,7 +102,6 @@ def test_a_prompt_that_is_cached_is_not_computed_again(llama):
         ([1, 2], [[3], [4]], [[[3], [4]]]),
         ([[1, 2]], [[[3], [4]]], [[[3], [4]]]),
         ([[1], [2]], torch.tensor([[3, 4], [5, 6]]), [[[3, 4]], [[5, 6]]]),
-        ([[1], [2]], [[], [[3]]], [[], [[3]]]),
         ([], [], []),
     ],
 )
@@ -162,6 +163,8 @@ def test_a_bad_continuation_is_refused_by_its_index_before_any_work(merging, bad
 def test_other_bad_calls_are_refused(merging):
     with pytest.raises(ValueError, match="an entry for each of the 2 prompts, got 1"):
         merging.score(["a", "b"], [["a"]])
+    with pytest.raises(ValueError, match="prompt 1: it has no continuation"):
+        merging.score(["a", "b"], [[1], []])
     with pytest.raises(ValueError, match="temperature must be above 0"):
         merging.score("a", "a", temperature=0)
 

@@ -1,7 +1,7 @@
 """Beam search. A beam is a sample that draws once, and whose successors are its branches."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,8 +65,14 @@ class _Search:
 
     def result(self, detokenizer: Detokenizer) -> BeamSearchOutput:
         request, sequences = self.request, []
+        draws = {
+            id(each): each for beam in self._ended for each in beam.candidates
+        }  # beams share most
+        listed = {
+            key: list_logprobs(each, len(each[0]), detokenizer.spell) for key, each in draws.items()
+        }
         for tokens, total, candidates in self._ended:
-            logprobs = [list_logprobs(each, len(each[0]), detokenizer.spell) for each in candidates]
+            logprobs = [listed[id(each)] for each in candidates]
             whole = request.prompt.tokens + tokens
             reason = "stop" if tokens[-1] in request.end_tokens else "length"
             text = detokenizer.decode(whole, skip_special_tokens=False)
@@ -99,17 +105,15 @@ def _sample(request: Request, index: int, tokens: list[int]) -> Sample:
 class BeamSearch(Job[BeamSearchOutput]):
     """As many prompts at a time as have seats and blocks for all of their beams."""
 
-    def __init__(
-        self, requests: Iterable[Request], params: BeamSearchParams, tokenizer: Any
-    ) -> None:
-        self._waiting, self._params = deque(requests), params
+    def __init__(self, params: Mapping[Request, BeamSearchParams], tokenizer: Any) -> None:
+        self._waiting, self._params = deque(params), params
         self._searches: dict[Request, _Search] = {}
         self._detokenizer = Detokenizer(tokenizer)
 
     def feed(self, scheduler: Scheduler) -> None:
         while self._waiting and (not self._searches or self._has_room(scheduler)):
             request = self._waiting.popleft()
-            self._searches[request] = search = _Search(request, self._params)
+            self._searches[request] = search = _Search(request, self._params[request])
             scheduler.add(*search.live)
 
     def deliver(self, flight: Flight, scheduler: Scheduler) -> list[BeamSearchOutput]:
@@ -118,7 +122,8 @@ class BeamSearch(Job[BeamSearchOutput]):
             if token == NOT_FINITE or scored is None:
                 raise not_finite(sample.request.index)
             search = self._searches[sample.request]
-            search.drawn[sample] = scored
+            own = 1 + (sample.request.params.logprobs or 0)  # a wider search may have listed more
+            search.drawn[sample] = scored[0][:own], scored[1][:own], scored[2]
             scheduler.stats.generated_tokens += 1
             if len(search.drawn) == len(search.live):
                 search.advance(scheduler)
@@ -127,10 +132,8 @@ class BeamSearch(Job[BeamSearchOutput]):
         return results
 
     def _has_room(self, scheduler: Scheduler) -> bool:
-        requests, width = [*self._searches, self._waiting[0]], self._params.beam_width
-        size = scheduler.cache.block_size
-        tokens = sum(
-            len(each.prompt.tokens) + width * (each.max_tokens + size) for each in requests
-        )
-        has_seats = len(requests) * width <= scheduler.max_rows
-        return has_seats and tokens <= scheduler.cache.num_blocks * size
+        size, seats, tokens = scheduler.cache.block_size, 0, 0
+        for request in (*self._searches, self._waiting[0]):
+            seats += (width := self._params[request].beam_width)
+            tokens += len(request.prompt.tokens) + width * (request.max_tokens + size)
+        return seats <= scheduler.max_rows and tokens <= scheduler.cache.num_blocks * size

@@ -37,9 +37,9 @@ class _Text(NamedTuple):
 
     owner: int  # the prompt's index
     prompt: Prompt
+    continuation: Continuation
     tokens: _Tokens  # of both
-    first: int  # the position that predicts the continuation's first token
-    place: int  # of that token's score, among those of the call
+    place: int  # of the score of the continuation's first token, among those of the call
 
 
 class Scoring(Job[ScoreOutput]):
@@ -58,10 +58,6 @@ class Scoring(Job[ScoreOutput]):
         self._logprobs, self._greedy = np.zeros(counts.sum()), np.zeros(counts.sum(), bool)
         self._places: dict[Request, Ids] = {}  # of the scores of each one's readings
         self._roots = [root for texts in self._groups() for root in self._grow(texts, temperature)]
-
-    def empty_results(self) -> list[ScoreOutput]:
-        """Those of the prompts with no continuations, which no step completes."""
-        return [self._result(index) for index, own in enumerate(self._continuations) if not own]
 
     def feed(self, scheduler: Scheduler) -> None:
         for root in self._roots:
@@ -92,7 +88,7 @@ class Scoring(Job[ScoreOutput]):
             key = (*images, *prompt.tokens) if images else ()
             for each in own:
                 tokens = np.array(each.context + each.tokens, np.int32)
-                groups[key].append(_Text(index, prompt, tokens, len(each.context) - 1, place))
+                groups[key].append(_Text(index, prompt, each, tokens, place))
                 place += len(each.tokens)
         return list(groups.values())
 
@@ -102,12 +98,12 @@ class Scoring(Job[ScoreOutput]):
         path: list[Sample] = []  # those that compute the current text, from its start
         before: _Tokens = np.empty(0, np.int32)
         for text in sorted(texts, key=lambda text: text.tokens[:-1].tobytes(), reverse=True):
-            inputs = text.tokens[:-1]
+            inputs, (context, own) = text.tokens[:-1], text.continuation
             shared, before = _common_length(before, inputs), inputs
             while path and path[-1].shared >= shared:
                 path.pop()
             if shared < len(inputs):
-                prompt = replace(text.prompt, text=None, tokens=inputs.tolist())
+                prompt = replace(text.prompt, text=None, tokens=context + own[:-1])
                 sample = Sample(Request(text.owner, prompt, _NO_SAMPLING, 0, frozenset()))
                 sample.shared = shared
                 if path:
@@ -115,11 +111,11 @@ class Scoring(Job[ScoreOutput]):
                 else:
                     yield sample
                 path.append(sample)
-            stop = len(inputs)
+            first, stop = len(context) - 1, len(inputs)  # the positions that predict its tokens
             for sample in reversed(path):
-                if stop > text.first:
-                    positions = np.arange(max(sample.shared, text.first), stop)
-                    places = text.place + positions - text.first
+                if stop > first:
+                    positions = np.arange(max(sample.shared, first), stop)
+                    places = text.place + positions - first
                     wanted[sample].append(np.stack([positions, text.tokens[positions + 1], places]))
                 stop = sample.shared
         for sample, parts in wanted.items():

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from kvgrove.engine.core import Engine
@@ -40,6 +41,9 @@ class _Unfinished(CompletionOutput):
         self.logprobs = None if sample.request.params.logprobs is None else sample.logprobs[:]
         self.finish_reason = self.stop_reason = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompletionOutput, tuple(getattr(self, each.name) for each in fields(self))
+
     @cached_property
     def text(self) -> str:  # type: ignore[override]
         return self._transcript.settled_text(self.token_ids)
@@ -52,12 +56,14 @@ class _Unfinished(CompletionOutput):
 class Streaming(Generation):
     """Takes streams from `arrivals`, and posts each its results. It can be run again and again.
 
+    It takes none beyond a None, which stands for something that waits for the engine to be idle.
+
     If the model has changed when one arrives, the run ends early. The next one computes the
     unfinished samples anew, and they go on under the new model.
     """
 
     def __init__(
-        self, engine: Engine, arrivals: deque[Stream], seed: Callable[[list[Request]], None]
+        self, engine: Engine, arrivals: deque[Stream | None], seed: Callable[[list[Request]], None]
     ) -> None:
         super().__init__([], engine.tokenizer)
         self._engine, self._arrivals, self._seed = engine, arrivals, seed
@@ -68,11 +74,11 @@ class Streaming(Generation):
 
     @property
     def is_idle(self) -> bool:
-        return not (self._arrivals or self._streams)
+        return not (self._streams or self._due())
 
     def run(self) -> None:
         self._is_ending = False
-        self._take_arrivals()
+        self._take(self._due())
         try:
             self._engine.refresh()
             for _ in self._engine.run(self):
@@ -91,11 +97,11 @@ class Streaming(Generation):
             return
         while self._withdrawn:
             scheduler.add(self._withdrawn.pop(0))
-        if not self._checked and (count := len(self._arrivals)):
+        if not self._checked and (due := self._due()):
             if self._engine.is_stale():
                 self._withdrawn, self._is_ending = scheduler.withdraw(), True
                 return
-            self._take_arrivals(count)
+            self._take(due)
         intake = Intake(self._engine) if self._checked else None
         while intake and self._checked:
             self._start(self._checked.pop(0), intake, scheduler)
@@ -113,9 +119,13 @@ class Streaming(Generation):
     def fail(self, request: Request, error: ValueError, scheduler: Scheduler) -> None:
         self._drop(request, scheduler).post(error)
 
-    def _take_arrivals(self, count: int | None = None) -> None:
-        count = len(self._arrivals) if count is None else count
-        self._checked += [self._arrivals.popleft() for _ in range(count)]
+    def _due(self) -> list[Stream]:
+        return [*filter(None, takewhile(bool, self._arrivals.copy()))]
+
+    def _take(self, due: list[Stream]) -> None:
+        self._checked += due
+        for _ in due:
+            self._arrivals.popleft()
 
     def _start(self, stream: Stream, intake: Intake, scheduler: Scheduler) -> None:
         if stream.is_abandoned:
