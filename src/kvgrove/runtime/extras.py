@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 _EXTRA_OF = {
     "llguidance": "structured",
+    "lm_eval": "eval",
     "matplotlib": "plot",
     **dict.fromkeys(("PIL", "peft", "pyarrow", "transformers"), "models"),
 }
