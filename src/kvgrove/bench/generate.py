@@ -86,6 +86,14 @@ def random_llama(
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
+def refuse_if_wrong(name: str, mean_error: float, dtype: torch.dtype) -> None:
+    if not mean_error <= (tolerance := _TOLERANCE[dtype]):
+        raise ValueError(
+            f"{name} is wrong, so it was not timed: its log-probabilities are off by "
+            f"{mean_error:.2g} on average, and at most {tolerance} is allowed"
+        )
+
+
 class _TimedGraphs(DecodeGraphs):
     """Marks the start and end of each replay of the largest size on the GPU's own clock."""
 
@@ -205,11 +213,7 @@ class Contender:
         short = [prompt[:_WARM_UP_TOKENS] for prompt in prompts]
         results = self._generate(short, params)
         error = max(_logprob_error(self._model, result) for result in (results[0], results[-1]))
-        if not error <= (tolerance := _TOLERANCE[self._model.dtype]):
-            raise ValueError(
-                f"{name} is wrong, so it was not timed: its log-probabilities are off by "
-                f"{error:.2g} on average, and at most {tolerance} is allowed"
-            )
+        refuse_if_wrong(name, error, self._model.dtype)
         # Long prompts may need other kernels, alone and beside rows that decode.
         self._generate(prompts[:3], params[:3])
         if self._model.device.type == "cuda":
