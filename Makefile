@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test test-install test-vllm test-families lint
+.PHONY: run test test-install test-vllm test-eval test-families lint
 
 # Status 3 means that the model could not be downloaded.
 run: .venv/ready
@@ -21,6 +21,10 @@ test-vllm: .venv/vllm/ready
 	PYTHONPATH=$(CURDIR)/.venv/vllm $(BIN)/pytest -q -n 2 --dist worksteal \
 		--confcutdir tests/vllm tests/vllm
 
+test-eval: .venv/eval/ready
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/eval $(BIN)/pytest -q \
+		tests/integrations/test_lm_eval.py tests/cli/test_evaluate.py
+
 test-families: .venv/ready
 	$(BIN)/pytest -q -rsp -n auto --maxprocesses 4 tests/every_family.py
 
@@ -36,9 +40,18 @@ lint: .venv/ready
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-# vLLM and the versions it needs, in a folder that only test-vllm puts in front of .venv's own.
-.venv/vllm/ready: tests/vllm/requirements.txt | .venv/ready
-	rm -rf $(@D)
+$(BIN)/uv: | .venv/ready
 	$(BIN)/pip install --quiet uv==0.13.15
+
+# vLLM and the versions it needs, in a folder that only test-vllm puts in front of .venv's own.
+.venv/vllm/ready: tests/vllm/requirements.txt | $(BIN)/uv
+	rm -rf $(@D)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps -r $<
+	touch $@
+
+# The same for lm-eval, without the packages that torch and transformers must go on sharing with it.
+.venv/eval/ready: constraints.txt | $(BIN)/uv
+	rm -rf $(@D)
+	printf '%s\n' huggingface-hub numpy pyarrow | $(BIN)/uv pip install --quiet \
+		--python $(BIN)/python --target $(@D) --constraint $< --excludes - lm-eval
 	touch $@

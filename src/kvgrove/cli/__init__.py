@@ -8,7 +8,9 @@ import typer
 from kvgrove.cli import bench_cache, bench_rope
 from kvgrove.cli.attention import bench_attention
 from kvgrove.cli.bench_generate import bench_generate
+from kvgrove.cli.bench_score import bench_score
 from kvgrove.cli.cost_model import bench_cost_model
+from kvgrove.cli.evaluate import PASS_ARGUMENTS, evaluate
 from kvgrove.cli.explain import explain
 from kvgrove.cli.generate import generate
 from kvgrove.cli.info import info
@@ -28,11 +30,13 @@ bench = typer.Typer(help="Time kvgrove beside its peers.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 app.command()(generate)
 app.command()(score)
+app.command("eval", context_settings=PASS_ARGUMENTS)(evaluate)
 app.command("explain")(explain)
 app.command()(info)
 bench.command("attention")(bench_attention)
 bench.command("cost-model")(bench_cost_model)
 bench.command("generate")(bench_generate)
+bench.command("score")(bench_score)
 bench.command(cls=NumberListCommand)(pool)
 app.command(cls=NumberListCommand)(replay)
 bench.command(cls=NumberListCommand)(bench_cache.gather)
