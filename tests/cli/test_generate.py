@@ -150,7 +150,7 @@ def test_beams_are_written_as_samples_are(generate, folder, tmp_path):
     assert generate(*command).code == 0
     assert "2 of 2 prompts are done" in generate(*command).err
 
-    llm, (line, short) = kg.LLM(folder, device="cpu"), read_lines(target)
+    llm, (short, line) = kg.LLM(folder, device="cpu"), read_lines(target)  # as they finish
     (found,) = llm.beam_search("Hi", kg.BeamSearchParams(3, 3, length_penalty=0.5))
     for got, right in zip(line["outputs"], found.sequences, strict=True):
         assert (got["token_ids"], got["text"]) == (right.tokens[2:], right.text[2:])

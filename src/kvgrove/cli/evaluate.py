@@ -6,13 +6,13 @@ from importlib import import_module
 
 import typer
 
+from kvgrove.cli.runs import NO_MODEL
 from kvgrove.cli.terminal import say
 from kvgrove.runtime.extras import require
 
 PASS_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 _OTHER_COMMANDS = ("ls", "validate")
-_NO_MODEL = 3  # the exit status
 
 
 def evaluate(context: typer.Context) -> None:
@@ -31,7 +31,7 @@ def evaluate(context: typer.Context) -> None:
         cli_evaluate()
     except ModelUnavailableError as error:
         say(f"error: {error}", stderr=True)
-        raise typer.Exit(_NO_MODEL) from None
+        raise typer.Exit(NO_MODEL) from None
     finally:
         sys.argv = usual
 

@@ -27,7 +27,7 @@ Report = Callable[[Job, Result], None]
 Work = Callable[["LLM", list[Job], Report], str]  # reports each result, and returns a summary
 Show = Callable[[Job, Any, bool], None]  # a job, its result, and whether tokens have a text
 
-_NO_MODEL = 3  # the exit status
+NO_MODEL = 3  # the exit status
 
 
 class CacheDType(StrEnum):
@@ -75,7 +75,7 @@ class ModelOptions:
             )
         except ModelUnavailableError as error:
             say(f"error: {error}", stderr=True)
-            raise typer.Exit(_NO_MODEL) from None
+            raise typer.Exit(NO_MODEL) from None
 
 
 @dataclass(frozen=True)
