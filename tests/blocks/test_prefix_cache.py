@@ -104,6 +104,15 @@ def test_a_hit_renews_a_block_and_a_lookup_does_not(make):
     assert [cache.lookup([token] * 5) for token in (1, 2, 3)] == [4, 0, 4]
 
 
+def test_a_hit_can_be_limited(make):
+    cache = make()
+    serve(cache, NINE)
+    assert [cache.lookup(NINE, max_cached=most) for most in (0, 3, 4, 7, 99)] == [0, 0, 4, 4, 8]
+    assert cache.admit(NINE, max_cached=7).num_pending == 5
+    with pytest.raises(ValueError, match="max_cached must be at least 0"):
+        cache.admit(NINE, max_cached=-1)
+
+
 def test_blocks_are_findable_only_once_committed(make):
     cache = make()
     aborted = cache.admit(NINE)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvgrove.bench import report
-from kvgrove.cli import options
+from kvgrove.cli import options, random_model
+from kvgrove.cli.random_model import size_option
 from kvgrove.cli.terminal import say, show_table
 from kvgrove.runtime.extras import require
 
@@ -24,18 +25,14 @@ class Peer(StrEnum):
     none = "none"
 
 
-def _size(what: str, on_gpu: int, on_cpu: int) -> Any:
-    return typer.Option(min=1, help=f"{what} Default: {on_gpu:,}, or {on_cpu:,} on the CPU.")
-
-
 def bench_generate(
-    prompts: Annotated[int | None, _size("Prompts.", 16, 2)] = None,
-    prompt_tokens: Annotated[int | None, _size("Tokens in each.", 4096, 512)] = None,
+    prompts: Annotated[int | None, size_option("Prompts.", 16, 2)] = None,
+    prompt_tokens: Annotated[int | None, size_option("Tokens in each.", 4096, 512)] = None,
     samples: Annotated[int, typer.Option("-n", "--samples", min=1, help="For each prompt.")] = 16,
-    new_tokens: Annotated[int | None, _size("Tokens in a sample.", 256, 16)] = None,
-    layers: Annotated[int | None, _size("Layers.", 32, 2)] = None,
-    hidden_size: Annotated[int | None, _size("A multiple of 512.", 4096, 512)] = None,
-    vocab_size: Annotated[int | None, _size("Tokens in the vocabulary.", 128_256, 1024)] = None,
+    new_tokens: Annotated[int | None, size_option("Tokens in a sample.", 256, 16)] = None,
+    layers: random_model.Layers = None,
+    hidden_size: random_model.HiddenSize = None,
+    vocab_size: random_model.VocabSize = None,
     peers: Annotated[
         list[Peer] | None, typer.Option("--peer", help="Repeatable. Default: all that can run.")
     ] = None,
@@ -43,28 +40,22 @@ def bench_generate(
         int, typer.Option(min=1, help="Prompts in the comparison with transformers, at most.")
     ] = 2,
     short_new_tokens: Annotated[int, typer.Option(min=1, help="And new tokens, at most.")] = 32,
-    dtype: Annotated[
-        options.DType | None, typer.Option(help="Default: bfloat16 on a GPU, float32 on the CPU.")
-    ] = None,
+    dtype: random_model.DType = None,
     device_name: options.DeviceName = None,
     seed: options.Seed = 0,
     json_path: options.JsonPath = None,
 ) -> None:
     """Time rollouts from Llama-3.1-8B's shape with random weights, or from a toy on the CPU."""
     require("transformers", "bench generate")
-    import torch
 
-    from kvgrove.bench.generate import Workload, random_llama
+    from kvgrove.bench.generate import Workload
     from kvgrove.runtime.backend import resolve_device
-    from kvgrove.runtime.timing import describe_machine
 
     report.check_output(json_path)
     device = resolve_device(device_name)
     on_gpu = device.type == "cuda"
-    dtype = dtype or (options.DType.bfloat16 if on_gpu else options.DType.float32)
-    if (hidden_size or 0) % 512:
-        raise ValueError(f"--hidden-size must be a multiple of 512, got {hidden_size}")
-    has_flashinfer = on_gpu and dtype != "float32" and find_spec("flashinfer") is not None
+    model = random_model.RandomModel(layers, hidden_size, vocab_size, dtype, device, seed)
+    has_flashinfer = on_gpu and model.dtype != "float32" and find_spec("flashinfer") is not None
     if Peer.flashinfer in (peers or ()) and not has_flashinfer:
         raise ValueError("--peer flashinfer needs FlashInfer, a GPU, and float16 or bfloat16")
     peers = peers or [peer for peer in Peer if peer != Peer.flashinfer or has_flashinfer]
@@ -80,27 +71,20 @@ def bench_generate(
         prompts=min(workload.prompts, short_prompts),
         new_tokens=min(workload.new_tokens, short_new_tokens),
     )
-    shape = {
-        "layers": layers or (32 if on_gpu else 2),
-        "hidden_size": hidden_size or (4096 if on_gpu else 512),
-        "vocab_size": vocab_size or (128_256 if on_gpu else 1024),
-    }
-    machine = describe_machine(device)
-    settings = {**shape, "dtype": dtype.value, "seed": seed}
-    say(", ".join(f"{key}: {value}" for key, value in (machine | settings).items()))
+    model.describe()
     say(f"{workload}.")
     figures: dict[str, Any] = {}
     try:
-        with torch.cuda.device(device if on_gpu else -1):
-            torch.manual_seed(seed)
-            model = random_llama(**shape, dtype=options.torch_dtype(dtype), device=device)
-            _measure(model, workload, short, peers, seed, figures)
-    except torch.OutOfMemoryError:
-        raise ValueError(f"these sizes need more memory than {device} has") from None
+        with model.built() as llama:
+            _measure(llama, workload, short, peers, seed, figures)
     finally:
         if json_path and figures:
             sizes = {"workload": asdict(workload), "short_workload": asdict(short)}
-            document = {"machine": machine, "settings": settings | sizes, "results": figures}
+            document = {
+                "machine": model.machine,
+                "settings": model.settings | sizes,
+                "results": figures,
+            }
             report.write_json(json_path, document)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvgrove.bench import report
-from kvgrove.cli import options
+from kvgrove.cli import options, random_model
 from kvgrove.cli.terminal import say
 from kvgrove.runtime.extras import require
 
@@ -29,44 +29,33 @@ class Peer(StrEnum):
     none = "none"
 
 
-def _size(what: str, on_gpu: int, on_cpu: int) -> Any:
-    return typer.Option(min=1, help=f"{what} Default: {on_gpu:,}, or {on_cpu:,} on the CPU.")
-
-
 def bench_score(
     works: Annotated[
         list[Work] | None, typer.Option("--workload", help="Repeatable. Default: both.")
     ] = None,
-    layers: Annotated[int | None, _size("Layers.", 32, 2)] = None,
-    hidden_size: Annotated[int | None, _size("A multiple of 512.", 4096, 512)] = None,
-    vocab_size: Annotated[int | None, _size("Tokens in the vocabulary.", 128_256, 1024)] = None,
+    layers: random_model.Layers = None,
+    hidden_size: random_model.HiddenSize = None,
+    vocab_size: random_model.VocabSize = None,
     peers: Annotated[
         list[Peer] | None, typer.Option("--peer", help="Repeatable. Default: all that can run.")
     ] = None,
     vllm_args: Annotated[str, typer.Option(help="More arguments of vllm.LLM, in JSON.")] = "{}",
     repeats: Annotated[int, typer.Option(min=1, help="The fastest run counts.")] = 3,
-    dtype: Annotated[
-        options.DType | None, typer.Option(help="Default: bfloat16 on a GPU, float32 on the CPU.")
-    ] = None,
+    dtype: random_model.DType = None,
     device_name: options.DeviceName = None,
     seed: options.Seed = 0,
     json_path: options.JsonPath = None,
 ) -> None:
     """Time scoring on Llama-3.1-8B's shape with random weights, or on a toy on the CPU."""
     require("transformers", "bench score")
-    import torch
 
-    from kvgrove.bench.generate import random_llama
     from kvgrove.bench.score import TOYS, WORKLOADS, Case
     from kvgrove.runtime.backend import resolve_device
-    from kvgrove.runtime.timing import describe_machine
 
     report.check_output(json_path)
     device = resolve_device(device_name)
     on_gpu = device.type == "cuda"
-    dtype = dtype or (options.DType.bfloat16 if on_gpu else options.DType.float32)
-    if (hidden_size or 0) % 512:
-        raise ValueError(f"--hidden-size must be a multiple of 512, got {hidden_size}")
+    model = random_model.RandomModel(layers, hidden_size, vocab_size, dtype, device, seed)
     vllm_options = _read_object("--vllm-args", vllm_args)
     has_vllm = on_gpu and not device.index and find_spec("vllm") is not None
     peers = peers or [peer for peer in Peer if peer != Peer.vllm or has_vllm]
@@ -76,30 +65,20 @@ def bench_score(
             raise ValueError("--peer vllm runs on cuda:0: choose a GPU with CUDA_VISIBLE_DEVICES")
 
     workloads = {work.value: (WORKLOADS if on_gpu else TOYS)[work] for work in works or Work}
-    shape = {
-        "layers": layers or (32 if on_gpu else 2),
-        "hidden_size": hidden_size or (4096 if on_gpu else 512),
-        "vocab_size": vocab_size or (128_256 if on_gpu else 1024),
-    }
-    machine = describe_machine(device)
-    settings: dict[str, Any] = {**shape, "dtype": dtype.value, "seed": seed, "repeats": repeats}
-    say(", ".join(f"{key}: {value}" for key, value in (machine | settings).items()))
+    model.settings["repeats"] = repeats
+    model.describe()
     for name, workload in workloads.items():
         say(f"{name}: {workload}. {workload.distinct_tokens:,} tokens are distinct.")
     figures: dict[str, dict[str, Any]] = {}
     try:
-        with torch.cuda.device(device if on_gpu else -1):
-            torch.manual_seed(seed)
-            model = random_llama(**shape, dtype=options.torch_dtype(dtype), device=device)
-            cases = {name: Case(model, workload, seed) for name, workload in workloads.items()}
-            _measure(model, cases, peers, repeats, vllm_options, figures)
-    except torch.OutOfMemoryError:
-        raise ValueError(f"these sizes need more memory than {device} has") from None
+        with model.built() as llama:
+            cases = {name: Case(llama, workload, seed) for name, workload in workloads.items()}
+            _measure(llama, cases, peers, repeats, vllm_options, figures)
     finally:
         if json_path and figures:
             sizes = {name: asdict(workload) for name, workload in workloads.items()}
-            settings |= {"workloads": sizes, "vllm_args": vllm_options}
-            document = {"machine": machine, "settings": settings, "results": figures}
+            settings = model.settings | {"workloads": sizes, "vllm_args": vllm_options}
+            document = {"machine": model.machine, "settings": settings, "results": figures}
             report.write_json(json_path, document)
 
 

@@ -1,0 +1,67 @@
+"""The Llama with random weights that `bench generate` and `bench score` time, and its options."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvgrove.cli import options
+from kvgrove.cli.terminal import say
+
+if TYPE_CHECKING:
+    import torch
+
+
+def size_option(what: str, on_gpu: int, on_cpu: int) -> Any:
+    return typer.Option(min=1, help=f"{what} Default: {on_gpu:,}, or {on_cpu:,} on the CPU.")
+
+
+Layers = Annotated[int | None, size_option("Layers.", 32, 2)]
+HiddenSize = Annotated[int | None, size_option("A multiple of 512.", 4096, 512)]
+VocabSize = Annotated[int | None, size_option("Tokens in the vocabulary.", 128_256, 1024)]
+DType = Annotated[
+    options.DType | None, typer.Option(help="Default: bfloat16 on a GPU, float32 on the CPU.")
+]
+
+
+class RandomModel:
+    def __init__(
+        self,
+        layers: int | None,
+        hidden_size: int | None,
+        vocab_size: int | None,
+        dtype: options.DType | None,
+        device: "torch.device",
+        seed: int,
+    ) -> None:
+        from kvgrove.runtime.timing import describe_machine
+
+        if (hidden_size or 0) % 512:
+            raise ValueError(f"--hidden-size must be a multiple of 512, got {hidden_size}")
+        on_gpu = device.type == "cuda"
+        self._device, self._seed, self.machine = device, seed, describe_machine(device)
+        self.dtype = dtype or (options.DType.bfloat16 if on_gpu else options.DType.float32)
+        self._shape = {
+            "layers": layers or (32 if on_gpu else 2),
+            "hidden_size": hidden_size or (4096 if on_gpu else 512),
+            "vocab_size": vocab_size or (128_256 if on_gpu else 1024),
+        }
+        self.settings: dict[str, Any] = {**self._shape, "dtype": self.dtype.value, "seed": seed}
+
+    def describe(self) -> None:
+        say(", ".join(f"{key}: {value}" for key, value in (self.machine | self.settings).items()))
+
+    @contextmanager
+    def built(self) -> Iterator[Any]:
+        import torch
+
+        from kvgrove.bench.generate import random_llama
+
+        device, dtype = self._device, options.torch_dtype(self.dtype)
+        try:
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                torch.manual_seed(self._seed)
+                yield random_llama(**self._shape, dtype=dtype, device=device)
+        except torch.OutOfMemoryError:
+            raise ValueError(f"these sizes need more memory than {device} has") from None
