@@ -308,9 +308,8 @@ class PrefixCache:
         most = len(ids) if max_cached is None else check_int("max_cached", max_cached, 0)
         chain = Chain.start(self.block_size, len(ids), salt, lora, images)
         keys = chain.extend([], ids, (len(ids) - 1) // self.block_size)
-        return CachedSequence(chain, ids, array("i"), keys[:], len(ids), 0, 0), keys[
-            : most // self.block_size
-        ]
+        sequence = CachedSequence(chain, ids, array("i"), keys[:], len(ids), 0, 0)
+        return sequence, keys[: most // self.block_size]
 
     def _receipt_of(self, batch: Batch) -> Receipt:
         if not isinstance(batch, Batch):

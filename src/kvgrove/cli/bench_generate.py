@@ -73,19 +73,9 @@ def bench_generate(
     )
     model.describe()
     say(f"{workload}.")
-    figures: dict[str, Any] = {}
-    try:
-        with model.built() as llama:
-            _measure(llama, workload, short, peers, seed, figures)
-    finally:
-        if json_path and figures:
-            sizes = {"workload": asdict(workload), "short_workload": asdict(short)}
-            document = {
-                "machine": model.machine,
-                "settings": model.settings | sizes,
-                "results": figures,
-            }
-            report.write_json(json_path, document)
+    sizes = {"workload": asdict(workload), "short_workload": asdict(short)}
+    with model.recording(json_path, **sizes) as figures, model.built() as llama:
+        _measure(llama, workload, short, peers, seed, figures)
 
 
 def _measure(

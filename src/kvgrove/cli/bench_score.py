@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kvgrove.bench.score import Case
 
 
-class Work(StrEnum):
+class WorkloadName(StrEnum):
     long = "long"
     few_shot = "few-shot"
 
@@ -30,8 +30,8 @@ class Peer(StrEnum):
 
 
 def bench_score(
-    works: Annotated[
-        list[Work] | None, typer.Option("--workload", help="Repeatable. Default: both.")
+    names: Annotated[
+        list[WorkloadName] | None, typer.Option("--workload", help="Repeatable. Default: both.")
     ] = None,
     layers: random_model.Layers = None,
     hidden_size: random_model.HiddenSize = None,
@@ -64,22 +64,19 @@ def bench_score(
         if device.index:
             raise ValueError("--peer vllm runs on cuda:0: choose a GPU with CUDA_VISIBLE_DEVICES")
 
-    workloads = {work.value: (WORKLOADS if on_gpu else TOYS)[work] for work in works or Work}
+    known = WORKLOADS if on_gpu else TOYS
+    workloads = {name.value: known[name] for name in names or WorkloadName}
     model.settings["repeats"] = repeats
     model.describe()
     for name, workload in workloads.items():
         say(f"{name}: {workload}. {workload.distinct_tokens:,} tokens are distinct.")
-    figures: dict[str, dict[str, Any]] = {}
-    try:
-        with model.built() as llama:
-            cases = {name: Case(llama, workload, seed) for name, workload in workloads.items()}
-            _measure(llama, cases, peers, repeats, vllm_options, figures)
-    finally:
-        if json_path and figures:
-            sizes = {name: asdict(workload) for name, workload in workloads.items()}
-            settings = model.settings | {"workloads": sizes, "vllm_args": vllm_options}
-            document = {"machine": model.machine, "settings": settings, "results": figures}
-            report.write_json(json_path, document)
+    sizes = {name: asdict(workload) for name, workload in workloads.items()}
+    with (
+        model.recording(json_path, workloads=sizes, vllm_args=vllm_options) as figures,
+        model.built() as llama,
+    ):
+        cases = {name: Case(llama, workload, seed) for name, workload in workloads.items()}
+        _measure(llama, cases, peers, repeats, vllm_options, figures)
 
 
 def _read_object(flag: str, text: str) -> dict[str, Any]:

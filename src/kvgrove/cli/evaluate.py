@@ -6,8 +6,7 @@ from importlib import import_module
 
 import typer
 
-from kvgrove.cli.runs import NO_MODEL
-from kvgrove.cli.terminal import say
+from kvgrove.cli.runs import exit_if_no_model
 from kvgrove.runtime.extras import require
 
 PASS_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -23,15 +22,11 @@ def evaluate(context: typer.Context) -> None:
     require("lm_eval", "eval")
     from lm_eval.__main__ import cli_evaluate
 
-    from kvgrove.models.loading import ModelUnavailableError
-
     import_module("kvgrove.integrations.lm_eval")
     usual, sys.argv = sys.argv, ["lm-eval", *_with_default_model(context.args or ["-h"])]
     try:
-        cli_evaluate()
-    except ModelUnavailableError as error:
-        say(f"error: {error}", stderr=True)
-        raise typer.Exit(NO_MODEL) from None
+        with exit_if_no_model():
+            cli_evaluate()
     finally:
         sys.argv = usual
 

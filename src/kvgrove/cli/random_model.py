@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kvgrove.bench import report
 from kvgrove.cli import options
 from kvgrove.cli.terminal import say
 
@@ -40,7 +42,7 @@ class RandomModel:
         if (hidden_size or 0) % 512:
             raise ValueError(f"--hidden-size must be a multiple of 512, got {hidden_size}")
         on_gpu = device.type == "cuda"
-        self._device, self._seed, self.machine = device, seed, describe_machine(device)
+        self._device, self._seed, self._machine = device, seed, describe_machine(device)
         self.dtype = dtype or (options.DType.bfloat16 if on_gpu else options.DType.float32)
         self._shape = {
             "layers": layers or (32 if on_gpu else 2),
@@ -50,7 +52,20 @@ class RandomModel:
         self.settings: dict[str, Any] = {**self._shape, "dtype": self.dtype.value, "seed": seed}
 
     def describe(self) -> None:
-        say(", ".join(f"{key}: {value}" for key, value in (self.machine | self.settings).items()))
+        say(", ".join(f"{key}: {value}" for key, value in (self._machine | self.settings).items()))
+
+    @contextmanager
+    def recording(self, path: Path | None, **settings: Any) -> Iterator[dict[str, Any]]:
+        """Figures to fill in. They are saved to `path` even if a later measurement fails."""
+        figures: dict[str, Any] = {}
+        try:
+            yield figures
+        finally:
+            if path and figures:
+                settings = self.settings | settings
+                report.write_json(
+                    path, {"machine": self._machine, "settings": settings, "results": figures}
+                )
 
     @contextmanager
     def built(self) -> Iterator[Any]:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from kvgrove.engine.llm import LLM
 
 Report = Callable[[Job, Result], None]
-Work = Callable[["LLM", list[Job], Report], str]  # reports each result, and returns a summary
+Compute = Callable[["LLM", list[Job], Report], str]  # reports each result, and returns a summary
 Show = Callable[[Job, Any, bool], None]  # a job, its result, and whether tokens have a text
 
 NO_MODEL = 3  # the exit status
@@ -58,9 +58,9 @@ class ModelOptions:
 
     def load(self, **settings: Any) -> "LLM":
         from kvgrove.engine.llm import LLM
-        from kvgrove.models.loading import ModelUnavailableError, require_transformers
+        from kvgrove.models.loading import require_transformers
 
-        try:
+        with exit_if_no_model():
             if not sys.stderr.isatty():
                 require_transformers().logging.disable_progress_bar()
             return LLM(
@@ -73,9 +73,6 @@ class ModelOptions:
                 num_host_blocks=self.num_host_blocks,
                 **settings,
             )
-        except ModelUnavailableError as error:
-            say(f"error: {error}", stderr=True)
-            raise typer.Exit(NO_MODEL) from None
 
 
 @dataclass(frozen=True)
@@ -124,6 +121,17 @@ class FileOptions:
         return [Row(f"prompt {n}", record, Format.text) for n, record in enumerate(typed)]
 
 
+@contextmanager
+def exit_if_no_model() -> Iterator[None]:
+    from kvgrove.models.loading import ModelUnavailableError
+
+    try:
+        yield
+    except ModelUnavailableError as error:
+        say(f"error: {error}", stderr=True)
+        raise typer.Exit(NO_MODEL) from None
+
+
 def check_run(jobs: list[Job], model: str, files: FileOptions, **reads: Iterable[Path]) -> None:
     """Refuse an output that the run reads. `reads` has the files that only this command reads."""
     check_output(
@@ -138,12 +146,12 @@ def check_run(jobs: list[Job], model: str, files: FileOptions, **reads: Iterable
 
 
 def run(
-    jobs: list[Job], load: Callable[[], "LLM"], files: FileOptions, work: Work, show: Show
+    jobs: list[Job], load: Callable[[], "LLM"], files: FileOptions, compute: Compute, show: Show
 ) -> None:
     if files.output is None:
-        _to_screen(jobs, load, work, show)
+        _to_screen(jobs, load, compute, show)
     else:
-        _to_file(jobs, load, work, OutputFile(files.output, jobs, files.overwrite, files.resume))
+        _to_file(jobs, load, compute, OutputFile(files.output, jobs, files.overwrite, files.resume))
 
 
 def engine_prompts(llm: "LLM", jobs: Iterable[Job]) -> list[dict[str, Any]]:
@@ -173,7 +181,7 @@ def say_indented(label: str, text: str) -> None:
         say((" " * len(label) if number else label) + line)
 
 
-def _to_screen(jobs: list[Job], load: Callable[[], "LLM"], work: Work, show: Show) -> None:
+def _to_screen(jobs: list[Job], load: Callable[[], "LLM"], compute: Compute, show: Show) -> None:
     done: set[int] = set()
 
     def report(job: Job, result: Result) -> None:
@@ -182,15 +190,17 @@ def _to_screen(jobs: list[Job], load: Callable[[], "LLM"], work: Work, show: Sho
 
     with _interruptible(done, len(jobs), can_resume=False):
         llm = load()
-        say(work(llm, jobs, report))
+        say(compute(llm, jobs, report))
 
 
-def _to_file(jobs: list[Job], load: Callable[[], "LLM"], work: Work, file: OutputFile) -> None:
+def _to_file(
+    jobs: list[Job], load: Callable[[], "LLM"], compute: Compute, file: OutputFile
+) -> None:
     with closing(file), _interruptible(file.done, len(jobs), file.can_resume):
         if file.done:
             say(f"{len(file.done):,} of {len(jobs):,} prompts are done already.", stderr=True)
         if left := [job for job in jobs if job.index not in file.done]:
-            say(work(load(), left, file.write), stderr=is_stdout(file.path))
+            say(compute(load(), left, file.write), stderr=is_stdout(file.path))
         file.finish()
 
 

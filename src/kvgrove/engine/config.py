@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from kvgrove.engine.memory import FP8_DTYPES
+from kvgrove.cache.fp8 import FORMATS
 from kvgrove.runtime.scalars import check_float, check_int
 
 _CHOICES = {
-    "kv_cache_dtype": ("auto", *FP8_DTYPES),
+    "kv_cache_dtype": ("auto", *FORMATS),
     "logprobs_mode": ("raw_logprobs", "processed_logprobs"),
 }
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kvgrove.blocks.prefix_cache import PrefixCache
+from kvgrove.cache.fp8 import FORMATS
 from kvgrove.engine import memory
 from kvgrove.engine.config import EngineConfig
 from kvgrove.engine.grammar import Grammars
@@ -92,10 +93,8 @@ class Engine:
         if not (before := self._snapshot):
             return self._is_shared
         now = Snapshot(self._source, after=before)
-        return bool(now.skipped) or (now.structure, now.weights) != (
-            before.structure,
-            before.weights,
-        )
+        differs = now.structure != before.structure or now.weights != before.weights
+        return bool(now.skipped) or differs
 
     def sleep(self) -> None:
         """Give back the memory of the cache, and of the graphs that hold its addresses."""
@@ -213,7 +212,7 @@ class Engine:
         key = (model.layers, model.dtype, model.device, model.max_len)
         if self._cache is None or key != self._cache_key:
             self._cache = None
-            dtype = memory.FP8_DTYPES.get(config.kv_cache_dtype, model.dtype)
+            dtype = FORMATS.get(config.kv_cache_dtype, model.dtype)
             size = memory.block_bytes(model.layers, dtype, block_size)
             memory.check_room("num_blocks", config.num_blocks or 0, size, model.device)
             memory.check_room("num_host_blocks", config.num_host_blocks, size, CPU)

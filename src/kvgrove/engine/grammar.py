@@ -34,10 +34,8 @@ class _Vocabulary:
     def __init__(self, tokenizer: Any, eos_token_id: int) -> None:
         from llguidance.hf import from_tokenizer
 
-        whole, added = (
-            from_tokenizer(tokenizer, eos_token=eos_token_id),
-            tokenizer.added_tokens_decoder,
-        )
+        whole = from_tokenizer(tokenizer, eos_token=eos_token_id)
+        added = tokenizer.added_tokens_decoder
         self.eos_token_id, self._spell = eos_token_id, whole.tokenize_str
         self.tokens = [whole.decode_bytes([token]) for token in range(whole.vocab_size)]
         self.special_token_ids = [token for token, each in added.items() if each.special]

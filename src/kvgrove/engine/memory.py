@@ -6,16 +6,12 @@ from typing import Any
 import torch
 
 from kvgrove.blocks.transfers import Transfer
+from kvgrove.cache.fp8 import FORMATS
 from kvgrove.cache_ops import copy_blocks, swap_blocks
 from kvgrove.models.layers import LayerSpec
 from kvgrove.runtime.memory import free_bytes
 from kvgrove.runtime.uploads import upload_array
 
-FP8_DTYPES = {
-    "fp8": torch.float8_e4m3fn,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-}
 _HOST_SHARE = 0.25  # of free memory, for a model on the CPU
 _GRAPH_AND_PLAN_BYTES = 2**29
 
@@ -34,7 +30,7 @@ class KVCache:
     ) -> None:
         shapes = [(block_size, layer.kv_heads, layer.k_dim) for layer in layers]
         shapes += [(block_size, layer.kv_heads, layer.v_dim) for layer in layers]
-        self.kv_cache_dtype = next((k for k, v in FP8_DTYPES.items() if v == dtype), "auto")
+        self.kv_cache_dtype = next((k for k, v in FORMATS.items() if v == dtype), "auto")
         on_gpu = device.type == "cuda"
         # On the CPU, pages that are never written take no memory.
         make = torch.zeros if on_gpu else torch.empty

@@ -87,10 +87,10 @@ class Runner:
 
     def _draw(self, work: Work, raw: Tensor) -> tuple[Tensor, ...]:
         draws = [Draw(row, s.request.params, s.stream, s.num_drawn) for row, s in work.draws]
-        rows, logits = np.array([draw.row for draw in draws]), raw
+        logits = raw
         processors = [None if each.finished else each.processor for _, each in work.draws]
         if any(processors):
-            logits = raw[upload_array(rows, raw.device)].float()
+            logits = _rows_that_draw(work, raw).float()
             process(logits, processors)
             draws = [draw._replace(row=row) for row, draw in enumerate(draws)]
         self._drawn = tokens = draw_tokens(logits, draws)
@@ -102,7 +102,7 @@ class Runner:
         if self._processed_logprobs:
             logits = drawn_from(logits, draws, tokens)
         else:
-            logits = raw[upload_array(rows, raw.device)]
+            logits = _rows_that_draw(work, raw)
         return tokens, *score_tokens(logits, tokens, max(wanted))
 
     def _forward(self, work: Work) -> Tensor:
@@ -144,23 +144,23 @@ class Runner:
             prompt, start, end = sample.request.prompt, stop - count, end + count
             if prompt.positions is None:
                 continue
-            positions, known = (
-                inputs[POSITIONS:, end - count : end],
-                prompt.positions[:, start:stop],
-            )
+            positions = inputs[POSITIONS:, end - count : end]
+            known = prompt.positions[:, start:stop]
             positions += prompt.delta
             positions[:, : known.shape[1]] = known
             for picture in prompt.pictures:
-                first, last = (
-                    max(start - picture.start, 0),
-                    min(stop - picture.start, picture.length),
-                )
+                first = max(start - picture.start, 0)
+                last = min(stop - picture.start, picture.length)
                 if first < last:
                     features = self.vision.embed(picture)[first:last]
                     images.append((end - stop + picture.start + first, features))
                 if last == picture.length:
                     picture.features = None
         return images
+
+
+def _rows_that_draw(work: Work, logits: Tensor) -> Tensor:
+    return logits[upload_array(np.array([row for row, _ in work.draws]), logits.device)]
 
 
 def _read_tokens(work: Work) -> Ids:

@@ -51,7 +51,7 @@ class Detokenizer:
         texts = []
         for end in [*(context[-size:] for size in range(1, len(context) + 1)), ()]:
             before, whole = self._short(end, skip), self.decode([*end, *tokens], skip)
-            texts.append(whole[_common_length(before, whole) :])
+            texts.append(whole[common_length(before, whole) :])
             if _BROKEN not in texts[-1] or (whole.startswith(before) and before[-1:] != _BROKEN):
                 break
         return min(texts, key=lambda text: text.count(_BROKEN))
@@ -137,7 +137,7 @@ class Transcript:
             before = (context + run)[-_CONTEXT_TOKENS:]
             run += (token,)
             text = piece(context, run)
-            settled = text[: _common_length(text, rest)]
+            settled = text[: common_length(text, rest)]
             for each, entry in listed.items():
                 if each == token and settled[given:] != entry.decoded_token:
                     listed[each] = replace(entry, decoded_token=settled[given:])
@@ -182,7 +182,8 @@ class Transcript:
         return stop, self.text(tokens[:count]) + before[len(head) :]
 
 
-def _common_length(one: str, other: str) -> int:
+def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """Of what both begin with."""
     length = min(len(one), len(other))
     return next((place for place in range(length) if one[place] != other[place]), length)
 

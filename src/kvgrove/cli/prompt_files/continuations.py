@@ -7,14 +7,13 @@ wrote: an object with its `text` and `token_ids`.
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
-from operator import eq
 from typing import TYPE_CHECKING, Any
 
 from kvgrove.cli.prompt_files import settings
 from kvgrove.cli.prompt_files.formats import Format, Row
 from kvgrove.cli.prompt_files.jobs import MESSAGES_IN_A_CELL, Job, JobReader, keys_of, naming
 from kvgrove.cli.prompt_files.settings import PROMPT_FORMS, TEMPLATE_KEYS
+from kvgrove.engine.text import common_length
 
 if TYPE_CHECKING:
     from kvgrove.engine.chat import ChatRenderer
@@ -167,9 +166,9 @@ def _has_prompt(row: Row) -> bool:
 def _split_off_prompt(pair: list[Any]) -> tuple[Any, list[Any]]:
     """TRL's implicit prompt is what both begin with: whole messages, or whole words."""
     if all(map(_is_messages, pair)):
-        size = _common_length(pair[0][:-1], pair[1][:-1])
+        size = common_length(pair[0][:-1], pair[1][:-1])
     elif all(isinstance(each, str) for each in pair):
-        words = re.match(r".*\S(?=\s)", pair[0][: _common_length(*pair)], re.DOTALL)
+        words = re.match(r".*\S(?=\s)", pair[0][: common_length(*pair)], re.DOTALL)
         size = words.end() if words else 0
     else:
         size = 0
@@ -179,10 +178,6 @@ def _split_off_prompt(pair: list[Any]) -> tuple[Any, list[Any]]:
             "--prompt-field names its key"
         )
     return pair[0][:size], [each[size:] for each in pair]
-
-
-def _common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    return sum(takewhile(bool, map(eq, one, other)))
 
 
 def _text_of_reply(prompt: dict[str, Any], reply: list[Any], renderer: "ChatRenderer") -> str:

@@ -65,9 +65,8 @@ class _Search:
 
     def result(self, detokenizer: Detokenizer) -> BeamSearchOutput:
         request, sequences = self.request, []
-        draws = {
-            id(each): each for beam in self._ended for each in beam.candidates
-        }  # beams share most
+        # Beams share most of their draws, so each is listed once.
+        draws = {id(each): each for beam in self._ended for each in beam.candidates}
         listed = {
             key: list_logprobs(each, len(each[0]), detokenizer.spell) for key, each in draws.items()
         }

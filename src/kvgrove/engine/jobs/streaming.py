@@ -33,11 +33,8 @@ class _Unfinished(CompletionOutput):
     """A sample so far. Its text is decoded only for a caller who reads it."""
 
     def __init__(self, sample: Sample) -> None:
-        self.index, self.token_ids, self._transcript = (
-            sample.index,
-            sample.tokens[:],
-            sample.transcript,
-        )
+        self.index, self.token_ids = sample.index, sample.tokens[:]
+        self._transcript = sample.transcript
         self.logprobs = None if sample.request.params.logprobs is None else sample.logprobs[:]
         self.finish_reason = self.stop_reason = None
 

@@ -23,9 +23,7 @@ def wide_and_narrow(padded_dim: int, gpu: Gpu) -> tuple[TileConfig, TileConfig]:
     block_n = min((8192 if roomy else 4096) // padded_dim, 64)
 
     def fit(block_m: int, most_resident: int) -> TileConfig:
-        if (
-            block_m == 64 and roomy
-        ):  # an asynchronous product holds its stage for one more iteration
+        if block_m == 64 and roomy:  # an asynchronous product holds its stage one iteration longer
             elements = (block_m + 6 * block_n) * padded_dim
         else:  # the probabilities pass through shared memory
             elements = (block_m + 4 * block_n) * padded_dim + block_m * block_n
