@@ -1,8 +1,4 @@
-"""The rewired model must give the logits of the model itself, up to that model's own rounding.
-
-To learn how much that is, the model is run again with its embeddings moved by one rounding. What
-follows then rounds differently too, as it does in other kernels.
-"""
+"""The rewired model must give the logits of the model itself, up to that model's own rounding."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -20,6 +16,7 @@ from kvgrove.engine.model import POSITIONS, SLOTS, TOKENS, PagedModel, pack_inpu
 from kvgrove.engine.planning import Planning
 from kvgrove.models.clone import clone
 from kvgrove.models.loading import unwrap
+from kvgrove.models.rounding import ATTEMPTS, NOISE_FACTOR, nudge_embeddings, own_attention
 from kvgrove.runtime.uploads import upload_array
 
 # The tokens that each of three rows has in each step. The middle row's positions are far ones, and
@@ -27,17 +24,13 @@ from kvgrove.runtime.uploads import upload_array
 _STEPS = ((7, 4, 6), (5, 8, 6), *[(1, 1, 1)] * 4)
 _ROWS, _LENGTH, _FAR_ROW, _LATE_STEP = 3, 16, 1, 1
 _PHASES = ("at the start of a step", "late in a long step", "when decoding")
-_NOISE_FACTOR = 4
-_ATTEMPTS = 3  # rounding may send a token to another expert, but not in each of them
-_LEAST_ROUNDING = 2**-20  # the kernels' own, in float32
 _CPU_BUDGET = 2e10  # tokens x weights: how long a step the CPU is made to wait for
-_STOCK_ATTENTION = ("eager", "sdpa", "flash", "flex")
 
 
 def check_logits(model: PagedModel, block_size: int, max_tokens: int, seed: int = 0) -> None:
     """Raise if any row is off in any phase, by the median of its tokens, in every attempt."""
     least = torch.full((_ROWS, len(_PHASES)), torch.inf)
-    for attempt in range(_ATTEMPTS):
+    for attempt in range(ATTEMPTS):
         random = np.random.default_rng([seed, attempt])
         tokens = random.integers(model.vocab_size // 8, model.vocab_size // 2, (_ROWS, _LENGTH))
         far = _far_positions(model)
@@ -48,7 +41,7 @@ def check_logits(model: PagedModel, block_size: int, max_tokens: int, seed: int 
         if not errors.isfinite().all():
             raise ValueError(f"its logits are not finite in {model.dtype}")
         least = least.minimum(_by_phase(errors) / noise.clamp(min=1e-30))
-        if least.max() <= _NOISE_FACTOR:
+        if least.max() <= NOISE_FACTOR:
             return
     row, phase = divmod(int(least.argmax()), len(_PHASES))
     place = "at far positions" if row == _FAR_ROW else _PHASES[phase]
@@ -119,22 +112,13 @@ def _after(skipped: int, attend: Attend, *tensors: Tensor, **options: Any) -> Te
 
 def _own_logits(model: PagedModel, tokens: Ids, far: Ids) -> tuple[Tensor, Tensor]:
     """Of each row alone, [rows, length, vocabulary]: as they are, and with nudged embeddings."""
-    for attention in _own_attention(unwrap(model.source)):
+    for attention in own_attention(unwrap(model.source)):
         reference = clone(model.source, attention)
         expected = torch.cat(list(_run_rows(reference, tokens, far, model.device)))
         if not expected.isnan().any():
             break
-    nudge = partial(_nudge, _rounding(model), torch.Generator().manual_seed(0))
-    unwrap(reference).get_input_embeddings().register_forward_hook(nudge)
+    nudge_embeddings(unwrap(reference))
     return expected, torch.cat(list(_run_rows(reference, tokens, far, model.device)))
-
-
-def _own_attention(model: Any) -> list[str | None]:
-    """Eager attention defines a model, as SDPA leaves out soft caps, but it can overflow."""
-    name = model.config.get_text_config()._attn_implementation or "eager"
-    if not any(stock in name for stock in _STOCK_ATTENTION):
-        return [None]  # the caller's own function
-    return ["eager", "sdpa"] if model._supports_sdpa else ["eager"]
 
 
 def _run_rows(reference: Any, tokens: Ids, far: Ids, device: torch.device) -> Iterator[Tensor]:
@@ -144,17 +128,3 @@ def _run_rows(reference: Any, tokens: Ids, far: Ids, device: torch.device) -> It
             positions = upload_array(far, device)[:, None].squeeze(0)
             extra = {"position_ids": positions, "attention_mask": torch.ones_like(row)}
         yield reference(input_ids=row, use_cache=False, return_dict=True, **extra).logits
-
-
-def _rounding(model: PagedModel) -> float:
-    """Measured on a product, since PyTorch may have been allowed TF32."""
-    x = torch.rand(64, 64, generator=torch.Generator().manual_seed(0), device="cpu") - 0.5
-    x = x.to(model.device, model.dtype)
-    exact = x.double() @ x.double()
-    measured = float((x @ x - exact).norm() / exact.norm())
-    return max(2 * measured, torch.finfo(model.dtype).eps, _LEAST_ROUNDING)
-
-
-def _nudge(size: float, random: torch.Generator, module: Any, args: Any, out: Tensor) -> Tensor:
-    factors = 1 + size * (2 * torch.rand(out.shape, generator=random, device="cpu") - 1)
-    return (out * factors.to(out.device)).to(out.dtype)

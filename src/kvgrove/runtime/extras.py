@@ -3,9 +3,11 @@
 from importlib.util import find_spec
 
 _EXTRA_OF = {
+    "fla": "hybrid",
     "llguidance": "structured",
     "lm_eval": "eval",
     "matplotlib": "plot",
+    "trl": "trl",
     **dict.fromkeys(("PIL", "peft", "pyarrow", "transformers"), "models"),
 }
 

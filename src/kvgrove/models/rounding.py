@@ -1,0 +1,44 @@
+"""How far a model's own results move by rounding alone, which is the yardstick for a rewired one.
+
+To learn that, the model is run again with its embeddings moved by one rounding. What follows then
+rounds differently too, as it does in other kernels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NOISE_FACTOR = 4  # an error of up to so many times that is rounding too
+ATTEMPTS = 3  # rounding may send a token to another expert, but not in each of them
+
+_LEAST_ROUNDING = 2**-20  # the kernels' own, in float32
+_STOCK_ATTENTION = ("eager", "sdpa", "flash", "flex")
+
+
+def own_attention(model: Any) -> list[str | None]:
+    """Eager attention defines a model, as SDPA leaves out soft caps, but it can overflow."""
+    name = model.config.get_text_config()._attn_implementation or "eager"
+    if not any(stock in name for stock in _STOCK_ATTENTION):
+        return [None]  # the caller's own function
+    return ["eager", "sdpa"] if model._supports_sdpa else ["eager"]
+
+
+def nudge_embeddings(model: Any) -> None:
+    """From now on `model`, a clone, moves each of its embeddings by up to one rounding."""
+    size, random = _rounding(model.device, model.dtype), torch.Generator().manual_seed(0)
+
+    def nudge(module: Any, args: Any, out: Tensor) -> Tensor:
+        factors = 1 + size * (2 * torch.rand(out.shape, generator=random, device="cpu") - 1)
+        return (out * factors.to(out.device)).to(out.dtype)
+
+    model.get_input_embeddings().register_forward_hook(nudge)
+
+
+def _rounding(device: torch.device, dtype: torch.dtype) -> float:
+    """Measured on a product, since PyTorch may have been allowed TF32."""
+    x = torch.rand(64, 64, generator=torch.Generator().manual_seed(0), device="cpu") - 0.5
+    x = x.to(device, dtype)
+    exact = x.double() @ x.double()
+    measured = float((x @ x - exact).norm() / exact.norm())
+    return max(2 * measured, torch.finfo(dtype).eps, _LEAST_ROUNDING)
