@@ -39,7 +39,20 @@ _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_f
 _YARN = {"rope_type": "yarn", "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 _SHORT = {"rope_theta": 1e4, "original_max_position_embeddings": 32}
 _TOWER = {"depth": 1, "num_heads": 2, "patch_size": 2}
+_DELTA = {
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 12, "num_hidden_layers": 3},
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_SPARSE = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
 
+HYBRIDS = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _SPARSE,
+    "qwen3_next": _DELTA | _SPARSE,
+    "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+    | {"conv_bias": True},
+}
 FAMILIES = {
     "llama": {"rope_parameters": _LLAMA3 | _SHORT},
     "qwen2": _MIXED | {"use_sliding_window": True},
@@ -61,7 +74,7 @@ FAMILIES = {
 
 def tiny(family, **changes):
     torch.manual_seed(0)
-    settings, loader = FAMILIES.get(family, {}), transformers.AutoModelForCausalLM
+    settings, loader = (FAMILIES | HYBRIDS).get(family, {}), transformers.AutoModelForCausalLM
     if family.endswith("_vl"):
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
         settings = {
@@ -85,7 +98,9 @@ def tiny(family, **changes):
 
 def stir(model):
     """Norms, biases, gates and adapters start as ones and zeros, which would hide mistakes."""
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
+        if name.endswith(("A_log", "dt_bias")):  # and a state would fade within a token or two
+            weight.data.fill_(-1.5)
         if weight.ndim == 1 or not weight.any():
             weight.data += 0.2 * torch.randn_like(weight)
     return model

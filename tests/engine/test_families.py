@@ -64,7 +64,7 @@ def test_deepseek_caches_only_latents(family):
         ("llama4_text", LLAMA4 | {"floor_scale": 32}, "positions from the tokens' order"),
         ("llama4_text", LLAMA4, "positions from the tokens' order"),
         ("phimoe", {"sliding_window": 100, "num_local_experts": 2}, "window of 100"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "type conv"),
+        ("lfm2", {}, "linear_attention or conv"),
         ("bloom", {}, "does not let its attention be replaced"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
     ],

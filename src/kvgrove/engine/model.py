@@ -31,7 +31,10 @@ class PagedModel:
         self.device: torch.device = base.device
         self.dtype: torch.dtype = base.dtype
         self.config = base.config.get_text_config()
-        self.layers = inspect_layers(source)
+        specs = inspect_layers(source)
+        self.layers = [each for each in specs if isinstance(each, LayerSpec)]
+        if len(self.layers) < len(specs):
+            raise ValueError("it has layers of type linear_attention or conv")
         self.vocab_size: int = self.config.vocab_size
         self.has_mrope = base.config.model_type in MROPE_MODELS
         self.max_len = max_len

@@ -1,5 +1,6 @@
-"""What a model's attention layers ask for, learnt by running it on a few tokens."""
+"""What a model's layers ask for, learnt by running it on a few tokens."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ from torch.overrides import TorchFunctionMode
 from kvgrove.models.attention import is_latent, keep_latents
 from kvgrove.models.clone import clone
 from kvgrove.models.loading import unwrap
+from kvgrove.models.mixers import route_mixers
 from kvgrove.models.patches import describe_patches
 
 _NAME = "kvgrove_inspection"
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_MIXER_TYPES = {"linear_attention", "conv"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", *_MIXER_TYPES}
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}  # among an attention's options
 _TOKENS = 11  # a length that nothing else in a model is likely to have
 
@@ -28,6 +31,25 @@ class LayerSpec(NamedTuple):
     v_dim: int
     window: int | None
     latent: bool
+
+
+class ConvSpec(NamedTuple):
+    """A short convolution. Its state is a row's latest inputs."""
+
+    past: int
+    channels: int
+
+
+class DeltaSpec(NamedTuple):
+    """A gated delta rule. Its state is a matrix for each head."""
+
+    heads: int
+    k_dim: int
+    v_dim: int
+
+
+StateSpec = ConvSpec | DeltaSpec  # each is the shape of its state
+Spec = LayerSpec | StateSpec
 
 
 @contextmanager
@@ -45,21 +67,24 @@ def refusing(model: nn.Module) -> Iterator[None]:
         raise ValueError(message) from error
 
 
-def inspect_layers(model: nn.Module) -> list[LayerSpec]:
-    """The model's layers, in call order. Raises if they need more than packed attention."""
+def inspect_layers(model: nn.Module) -> list[Spec]:
+    """What the model asks of a context, in call order. Raises if it needs more than that."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     base = unwrap(model)
     config = base.config.get_text_config()
     if base.config.is_encoder_decoder or not base.can_generate():
         raise ValueError("it is not a decoder with a language-model head")
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+    layer_types = list(getattr(config, "layer_types", None) or ())
+    if others := set(layer_types) - _LAYER_TYPES:
         raise ValueError(f"it has layers of type {' and '.join(sorted(others))}")
-    if not base.is_backend_compatible():
+    # Hybrids seldom say that their attention can be replaced, so for them the counts decide.
+    if not base.is_backend_compatible() and _MIXER_TYPES.isdisjoint(layer_types):
         raise ValueError("transformers does not let its attention be replaced")
 
     AttentionInterface.register(_NAME, _note_layer)
     AttentionMaskInterface.register(_NAME, _labelled_mask)
+    route_mixers(model)
     probe = clone(model, _NAME)
     keep_latents(probe)
     positions = torch.arange(_TOKENS, device=base.device)[None]
@@ -69,13 +94,28 @@ def inspect_layers(model: nn.Module) -> list[LayerSpec]:
             input_ids=torch.zeros_like(positions),
             position_ids=positions,
             use_cache=False,
-            kvgrove_inspection=seen,
+            kvgrove_context=seen,
         )
-    if (count := len(seen.layers)) < config.num_hidden_layers:
-        raise ValueError(
-            f"only {count} of its {config.num_hidden_layers} layers reach kvgrove's attention"
-        )
+    _check_counts(seen, layer_types, config.num_hidden_layers)
     return seen.layers
+
+
+def _check_counts(seen: "_Inspection", layer_types: list[str], num_layers: int) -> None:
+    """A layer that mixes tokens in any other way would run one packed row into the next."""
+    counts = Counter(map(type, seen.layers))
+    linear, conv = layer_types.count("linear_attention"), layer_types.count("conv")
+    if counts[DeltaSpec] < linear:
+        names = " and ".join(sorted({type(each).__name__ for each in seen.mixers}))
+        raise ValueError(
+            f"its layers of type linear_attention{names and f' ({names})'} are no gated delta rule"
+        )
+    if counts[ConvSpec] < conv:
+        raise ValueError(
+            "its layers of type conv do not pass extra arguments on to their convolution, "
+            "which a newer transformers may do"
+        )
+    if (count := counts[LayerSpec]) < (expected := num_layers - linear - conv):
+        raise ValueError(f"only {count} of its {expected} layers reach kvgrove's attention")
 
 
 class _Inspection(TorchFunctionMode):
@@ -87,7 +127,8 @@ class _Inspection(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.layers: list[LayerSpec] = []
+        self.layers: list[Spec] = []
+        self.mixers: set[nn.Module] = set()
         self.numbering: set[nn.Module] = set()
         running = self._running = [model]
         for module in model.modules():
@@ -100,7 +141,20 @@ class _Inspection(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if func is torch.arange and len(result) == _TOKENS:
             self.numbering.add(self._running[-1])
+        if func is torch.conv1d:
+            self.mixers.add(self._running[-1])
         return result
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self.mixers.add(self._running[-1])
+        self.layers.append(ConvSpec(weight.shape[1] - 1, x.shape[1]))
+        return x
+
+    def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        if not g.shape == beta.shape == v.shape[:2]:
+            raise ValueError("its delta rule has other gates than one for each head")
+        self.layers.append(DeltaSpec(v.shape[1], k.shape[2], v.shape[2]))
+        return v
 
 
 def _labelled_mask(
@@ -119,11 +173,11 @@ def _note_layer(
     value: Tensor,
     attention_mask: Any,
     *,
-    kvgrove_inspection: _Inspection | None = None,
+    kvgrove_context: _Inspection | None = None,
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if kvgrove_inspection is None:
+    if kvgrove_context is None:
         raise ValueError("it does not pass extra arguments on to its attention")
     if not getattr(module, "is_causal", True) or options.get("is_causal") is False:
         raise ValueError("its attention is not causal")
@@ -138,9 +192,9 @@ def _note_layer(
         )
     if {query.shape[2], key.shape[2]} != {_TOKENS}:
         raise ValueError("its attention has other queries or keys than one for each token")
-    if module in kvgrove_inspection.numbering:
+    if module in kvgrove_context.numbering:
         raise ValueError("its attention takes positions from the tokens' order, not position_ids")
     heads, latent = query.shape[1], is_latent(module)
     layer = LayerSpec(heads, key.shape[1], key.shape[3], value.shape[3], sliding_window, latent)
-    kvgrove_inspection.layers.append(layer)
+    kvgrove_context.layers.append(layer)
     return query.new_zeros(1, _TOKENS, heads, module.v_head_dim if latent else layer.v_dim), None
