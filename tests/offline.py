@@ -72,7 +72,7 @@ def _prepare():
     os.environ |= {"KVGROVE_BACKEND": "triton", "TRITON_DISABLE_LINE_INFO": "1"}
 
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
+    from triton.runtime import JITFunction, driver
 
     from kvgrove.runtime import backend, launch
 
@@ -81,10 +81,17 @@ def _prepare():
         build = partial(self.kernel.warmup, *tensors, *scalars, *layout, grid=grid, **options)
         _launches.append((self.kernel.__name__, _gpu.capability, build))
 
+    def record_direct(kernel, grid):
+        def call(*args, **options):
+            build = partial(kernel.warmup, *args, grid=grid, **options)
+            _launches.append((kernel.__name__, _gpu.capability, build))
+
+        return call
+
     _gpu.get_current_target = lambda: GPUTarget("cuda", _gpu.capability, 32)
     _gpu.get_current_device = lambda: _gpu.capability  # Triton keeps each device's binaries apart
     driver.set_active(_gpu)
-    launch.Launcher.__call__ = record
+    launch.Launcher.__call__, JITFunction.__getitem__ = record, record_direct
     # Let CPU tensors through to Triton, without telling other modules that it is interpreting.
     backend.uses_triton.__code__ = (lambda device: True).__code__
 

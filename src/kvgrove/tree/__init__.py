@@ -1,0 +1,1 @@
+"""Sequences packed so that each distinct prefix is there once, and attention over them."""
