@@ -34,6 +34,10 @@ _HOMES = {
     "mrope_positions": "kvgrove.rope.positions",
     "rope_and_cache": "kvgrove.rope.fused",
     "rope_from_config": "kvgrove.rope.config",
+    "share_prefixes": "kvgrove.training.sharing",
+    "PrefixTree": "kvgrove.tree.packing",
+    "pack_tree": "kvgrove.tree.packing",
+    "tree_attention": "kvgrove.tree.attention",
 }
 __all__ = list(_HOMES)
 
@@ -62,6 +66,10 @@ if TYPE_CHECKING:
     from kvgrove.rope.config import rope_from_config as rope_from_config
     from kvgrove.rope.fused import rope_and_cache as rope_and_cache
     from kvgrove.rope.positions import mrope_positions as mrope_positions
+    from kvgrove.training.sharing import share_prefixes as share_prefixes
+    from kvgrove.tree.attention import tree_attention as tree_attention
+    from kvgrove.tree.packing import PrefixTree as PrefixTree
+    from kvgrove.tree.packing import pack_tree as pack_tree
 else:
 
     def __getattr__(name: str) -> Any:

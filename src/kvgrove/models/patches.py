@@ -13,8 +13,13 @@ _LIBRARIES = {"torch", "transformers", "peft", "accelerate", "kvgrove", *sys.std
 
 
 def hooks_in(table: dict[int, Callable[..., Any]]) -> dict[int, Callable[..., Any]]:
-    """Without those that transformers leaves behind once it is asked for hidden states."""
-    return {key: hook for key, hook in table.items() if _name(hook) != "output_capturing_hook"}
+    """Without those of `share_prefixes`, and those with which transformers finds hidden states."""
+    return {
+        key: hook
+        for key, hook in table.items()
+        if _name(hook) != "output_capturing_hook"
+        and not (getattr(hook, "__module__", None) or "").startswith("kvgrove.training.")
+    }
 
 
 def global_hooks() -> list[Callable[..., Any]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 NOISE_FACTOR = 4  # an error of up to so many times that is rounding too
 ATTEMPTS = 3  # rounding may send a token to another expert, but not in each of them
@@ -24,15 +25,17 @@ def own_attention(model: Any) -> list[str | None]:
     return ["eager", "sdpa"] if model._supports_sdpa else ["eager"]
 
 
-def nudge_embeddings(model: Any) -> None:
-    """From now on `model`, a clone, moves each of its embeddings by up to one rounding."""
-    size, random = _rounding(model.device, model.dtype), torch.Generator().manual_seed(0)
+def nudge_embeddings(model: Any) -> RemovableHandle:
+    """From now on, `model` moves each of its embeddings by up to one rounding."""
+    random = torch.Generator().manual_seed(0)
 
     def nudge(module: Any, args: Any, out: Tensor) -> Tensor:
-        factors = 1 + size * (2 * torch.rand(out.shape, generator=random, device="cpu") - 1)
+        noise = 2 * torch.rand(out.shape, generator=random, device="cpu") - 1
+        factors = 1 + _rounding(out.device, out.dtype) * noise
         return (out * factors.to(out.device)).to(out.dtype)
 
-    model.get_input_embeddings().register_forward_hook(nudge)
+    hook: RemovableHandle = model.get_input_embeddings().register_forward_hook(nudge)
+    return hook
 
 
 def _rounding(device: torch.device, dtype: torch.dtype) -> float:

@@ -1,0 +1,100 @@
+"""When a call takes the model's own path: sharing would not be exact, or would not pay."""
+
+from inspect import Parameter, signature
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from kvgrove.blocks.arrays import Ids
+from kvgrove.training.rows import BatchRows, CannotShare
+
+CACHE_NAMES = ("cache", "past_key_values")
+
+_READ = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict"}
+_OUTPUTS = {"output_hidden_states", "output_router_logits"}  # which are gathered back
+TOKEN_TYPES = {"token_type_ids", "mm_token_type_ids"}
+_DROPOUTS = ("attention_dropout", "attn_dropout", "dropout")
+
+_LEAST_SAVING = 0.05
+_KEYS_PER_CHANNEL = 5  # attention to 5 x hidden_size keys takes the FLOPs of the rest of a layer
+_TREE_ATTENTION_COST = 1.5  # allowed for, against the model's own kernel
+
+
+def uses_cache(inputs: dict[str, Any]) -> bool:
+    return bool(inputs.get("use_cache")) or any(inputs.get(x) is not None for x in CACHE_NAMES)
+
+
+def named_arguments(backbone: nn.Module) -> list[str]:
+    parameters = [*signature(type(backbone).forward).parameters.values()][1:]
+    return [each.name for each in parameters if each.kind is not Parameter.VAR_KEYWORD]
+
+
+def check_inputs(backbone: Any, inputs: dict[str, Any]) -> None:
+    """Other keywords, such as a trainer's labels, are only passing through."""
+    for name in {*named_arguments(backbone), "is_causal", "output_attentions"} - _READ - _OUTPUTS:
+        value = inputs.get(name, getattr(backbone.config, name, None) if "_att" in name else None)
+        if value is not None and not _is_plain(backbone, name, value):
+            raise CannotShare(f"it has {name}")
+    if inputs.get("input_ids") is None:
+        raise CannotShare("it has no input_ids")
+
+
+def _is_plain(backbone: Any, name: str, value: Any) -> bool:
+    if name in TOKEN_TYPES:  # 0 is text in a model that takes images, and has a vector in others
+        return hasattr(backbone.config, "vision_config") and not value.any()
+    return value is (name == "is_causal")
+
+
+def check_modules(backbone: Any) -> None:
+    """For what differs between rows, though their tokens are equal."""
+    for module in backbone.modules():
+        if module.training and "Attention" in type(module).__name__ and _drops(module):
+            raise CannotShare("attention has dropout")
+        if module.training and "neftune_noise_alpha" in vars(module):
+            raise CannotShare("NEFTune's noise depends on the batch's width")
+        for hook in module._forward_pre_hooks.values():
+            if "adapter_names" in getattr(hook, "keywords", ()):
+                raise CannotShare("adapters are chosen by row")
+
+
+def _drops(module: nn.Module) -> bool:
+    found = (getattr(module, name, 0) for name in _DROPOUTS)
+    return any(getattr(each, "p", each) for each in found)
+
+
+def check_rotation(config: Any, rows: BatchRows) -> None:
+    """Two kinds of RoPE choose their frequencies by the longest row of a call."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    ends = rows.positions[rows.offsets[1:] - 1] + 1
+    for rope in (each for each in (settings, *settings.values()) if isinstance(each, dict)):
+        if rope.get("rope_type") == "longrope":
+            differ = ends.min() <= rope["original_max_position_embeddings"] < ends.max()
+        else:
+            is_dynamic = rope.get("rope_type") == "dynamic"
+            differ = is_dynamic and ends.max() > max(ends.min(), config.max_position_embeddings)
+        if differ:
+            raise CannotShare("RoPE's frequencies differ between rows")
+
+
+def own_path_is_exact(config: Any, inputs: dict[str, Any], rows: BatchRows) -> bool:
+    """Whether it too gives the result of each row alone. If not, a batch is packed at any cost."""
+    if len(rows.offsets) - 1 > len(rows.is_token):  # padding-free
+        kinds = getattr(config, "layer_types", None) or ()
+        return "flash" in config._attn_implementation and not {"conv", "linear_attention"} & {
+            *kinds
+        }
+    starts = rows.is_token[:, 1:] & ~rows.is_token[:, :-1]
+    if (starts.sum(1) + rows.is_token[:, 0] > 1).any():  # padding inside a row
+        return False
+    is_rotary = bool(getattr(config, "rope_parameters", None))
+    return is_rotary or inputs.get("position_ids") is not None or not starts.any()
+
+
+def check_saving(config: Any, rows: BatchRows, depths: Ids) -> None:
+    """`depths` are those of the packed tokens. The model's own path computes its padding too."""
+    lengths, layer = np.diff(rows.offsets), _KEYS_PER_CHANNEL * config.hidden_size
+    own = layer * rows.is_token.size + (lengths**2).sum() / 2
+    packed = layer * len(depths) + _TREE_ATTENTION_COST * depths.sum(dtype=np.int64)
+    if len(depths) > (1 - _LEAST_SAVING) * len(rows.tokens) or packed > own:
+        raise CannotShare("it shares too little")

@@ -1,0 +1,149 @@
+"""Batches that take the model's own path, and models that are refused."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import kvgrove as kg
+from tests.tiny import random_tokens, stir, tiny
+from tests.training.batches import ROWS, logits_alone, logits_of, padded, padding_free
+
+IDS = torch.tensor([ROWS[0]] * 2)
+COLUMNS = torch.arange(IDS.shape[1])
+UNSHARED = [random_tokens(5 + 4 * row, row) for row in range(4)]
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+
+
+def assert_falls_back(model, reason, **inputs):
+    torch.manual_seed(0)
+    expected = model(**inputs).logits
+    torch.manual_seed(0)
+    with kg.share_prefixes(model) as handle:
+        assert torch.equal(model(**inputs).logits, expected)
+    assert handle.stats.fallbacks == {reason: 1}
+    assert handle.stats.computed_tokens == handle.stats.tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("reason", "inputs"),
+    [
+        ("it shares too little", padded(UNSHARED, "left")),
+        ("it shares too little", padded([[1, *random_tokens(30, row)] for row in range(4)])),
+        ("it uses a KV cache", {"use_cache": True}),
+        ("it has inputs_embeds", {"input_ids": None, "inputs_embeds": torch.ones(2, 5, 64)}),
+        ("it has output_attentions", {"output_attentions": True}),
+        ("it has is_causal", {"is_causal": False}),
+        ("attention_mask does more than mark padding", {"attention_mask": 1 + IDS % 2}),
+        (
+            "attention_mask does more than mark padding",
+            {"attention_mask": torch.zeros(2, 1, 25, 25)},
+        ),
+        ("position_ids jump within a row", {"position_ids": 2 * COLUMNS[None]}),
+        (
+            "position_ids jump within a row",
+            {"position_ids": COLUMNS[None] % 9, "attention_mask": torch.ones_like(IDS)},
+        ),
+        (
+            "cu_seq_lens_q marks other rows than position_ids",
+            {"cu_seq_lens_q": torch.tensor([0, 9, 50])},
+        ),
+    ],
+)
+def test_inputs(reason, inputs):
+    assert_falls_back(tiny("llama"), reason, **{"input_ids": IDS} | inputs)
+
+
+def test_token_types():
+    assert_falls_back(tiny("gpt2"), "it has token_type_ids", input_ids=IDS, token_type_ids=0 * IDS)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_attention_dropout_while_training(family):
+    model = tiny(family, attention_dropout=0.1)
+    assert_falls_back(model.train(), "attention has dropout", input_ids=IDS)
+    with kg.share_prefixes(model.eval()) as handle:
+        model(IDS)
+    assert handle.stats.computed_tokens == 25
+
+
+def test_other_dropout_draws_one_mask_for_a_shared_token():
+    model = tiny("gpt2", attn_pdrop=0.0).train()
+    kg.share_prefixes(model)
+    first, second = model(IDS).logits, model(IDS).logits
+    assert torch.equal(first[0], first[1])
+    assert not torch.equal(first, second)
+
+
+def test_neftune():
+    model = tiny("llama").train()
+    transformers.integrations.neftune.activate_neftune(model, 5.0)
+    assert_falls_back(model, "NEFTune's noise depends on the batch's width", input_ids=IDS)
+
+
+def test_an_adapter_for_each_row():
+    model = stir(peft.get_peft_model(tiny("llama"), peft.LoraConfig(task_type="CAUSAL_LM"))).eval()
+    names = ["default", "__base__"]
+    assert_falls_back(model, "adapters are chosen by row", input_ids=IDS, adapter_names=names)
+
+
+@pytest.mark.parametrize(
+    "rope", [_LONGROPE | {"original_max_position_embeddings": 20}, {"rope_type": "dynamic"}]
+)
+def test_rope_that_follows_the_longest_row(rope):
+    rope = rope | {"rope_theta": 1e4, "factor": 1.0}
+    model = tiny("llama", rope_parameters=rope, max_position_embeddings=20)
+    assert_falls_back(model, "RoPE's frequencies differ between rows", **padded())
+
+
+@pytest.mark.parametrize(
+    ("family", "batch"),
+    [
+        ("gpt2", padded(UNSHARED, "left")),
+        ("mistral", padded(UNSHARED, "middle")),
+        ("qwen3_next", padding_free(UNSHARED)),
+    ],
+)
+def test_a_row_has_the_same_result_however_little_is_shared(family, batch):
+    model = tiny(family)
+    expected = logits_alone(model, UNSHARED)
+    kg.share_prefixes(model)
+    torch.testing.assert_close(logits_of(model, batch), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("bloom", {}, "BloomForCausalLM: transformers does not let its attention be replaced"),
+        ("mamba", {}, "MambaForCausalLM: "),
+        ("llama4_text", {"intermediate_size_mlp": 32}, "layers of type chunked_attention"),
+    ],
+)
+def test_a_model_that_can_never_share_is_refused_by_name(family, changes, reason):
+    with pytest.raises(ValueError, match=reason):
+        kg.share_prefixes(tiny(family, **changes))
+
+
+def test_prompt_tuning_is_refused():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(ValueError, match="its adapter uses prompt tuning"):
+        kg.share_prefixes(peft.get_peft_model(tiny("llama"), config))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_hook_that_mixes_tokens_fails_the_check_and_the_model_is_left_as_it_was(dtype):
+    def smooth(module, args, out):
+        return out + out.roll(1, 1)
+
+    model = tiny("llama").to(dtype).train()
+    model.model.layers[0].mlp.register_forward_hook(smooth)
+    with pytest.raises(
+        ValueError, match=r"off by .* times its rounding. .* smooth on model.layers"
+    ):
+        kg.share_prefixes(model)
+    assert all(each.training and not each._forward_pre_hooks for each in model.modules())
+
+
+def test_it_takes_only_a_model():
+    with pytest.raises(TypeError, match="model must be or hold a transformers model, got str"):
+        kg.share_prefixes("gpt2")
