@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test test-install test-vllm test-eval test-families lint
+.PHONY: run test test-install test-vllm test-eval test-trl test-families lint
 
 # Status 3 means that the model could not be downloaded.
 run: .venv/ready
@@ -24,6 +24,10 @@ test-vllm: .venv/vllm/ready
 test-eval: .venv/eval/ready
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/eval $(BIN)/pytest -q \
 		tests/integrations/test_lm_eval.py tests/cli/test_evaluate.py
+
+test-trl: .venv/trl/ready
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/trl/site-packages $(BIN)/pytest -q -n 2 \
+		--dist loadfile tests/trl
 
 test-families: .venv/ready
 	$(BIN)/pytest -q -rsp -n auto --maxprocesses 4 tests/every_family.py
@@ -54,4 +58,11 @@ $(BIN)/uv: | .venv/ready
 	rm -rf $(@D)
 	printf '%s\n' huggingface-hub numpy pyarrow | $(BIN)/uv pip install --quiet \
 		--python $(BIN)/python --target $(@D) --constraint $< --excludes - lm-eval
+	touch $@
+
+# And for TRL. The engine follows the variables of any code that is not in a site-packages.
+.venv/trl/ready: constraints.txt | $(BIN)/uv
+	rm -rf $(@D)
+	printf '%s\n' accelerate huggingface-hub numpy pyarrow torch transformers | $(BIN)/uv pip install \
+		--quiet --python $(BIN)/python --target $(@D)/site-packages --constraint $< --excludes - trl
 	touch $@
