@@ -1,6 +1,9 @@
 """Tiny models with random weights, and what transformers itself makes of them."""
 
+from inspect import signature
+
 import numpy as np
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -53,6 +56,11 @@ HYBRIDS = {
     "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
     | {"conv_bias": True},
 }
+_SHARED = {
+    **{"num_hidden_layers": 6, "num_kv_shared_layers": 2, "sliding_window": 8, "head_dim": 16},
+    **{"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8},
+    "layer_types": ["sliding_attention"] * 3 + ["full_attention", *_MIXED["layer_types"]],
+}
 FAMILIES = {
     "llama": {"rope_parameters": _LLAMA3 | _SHORT},
     "qwen2": _MIXED | {"use_sliding_window": True},
@@ -61,9 +69,8 @@ FAMILIES = {
     "mistral": {"sliding_window": 8},
     "gemma2": _MIXED | {"head_dim": 16, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
     "gemma3_text": _MIXED | {"head_dim": 16, "query_pre_attn_scalar": 9},
-    "gemma3n_text": _MIXED
-    | {"head_dim": 16, "vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8}
-    | {"num_kv_shared_layers": 0, "laurel_rank": 4, "activation_sparsity_pattern": [0.0, 0.0]},
+    "gemma3n_text": _SHARED | {"laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 6},
+    "gemma4_text": _SHARED | {"global_head_dim": 32},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": _YARN | _SHORT},
@@ -94,6 +101,19 @@ def tiny(family, **changes):
         settings = _USUAL | settings
     config = transformers.AutoConfig.for_model(family, **settings | changes)
     return stir(loader.from_config(config, attn_implementation="eager").eval())
+
+
+def tiny_if_supported(family, **changes):
+    """Some versions of transformers give LFM2's convolution no keywords, so it is refused."""
+    model = tiny(family, **changes)
+    if (
+        family == "lfm2"
+        and "kwargs" not in signature(model.model.layers[0].conv.forward).parameters
+    ):
+        with pytest.raises(ValueError, match=r"Lfm2ForCausalLM: .*conv do not pass extra"):
+            kg.LLM(model)
+        pytest.skip("this transformers cannot run LFM2 on packed rows")
+    return model
 
 
 def stir(model):
@@ -137,7 +157,13 @@ def count_tokens(llm):
 
 
 def holds_nothing(llm):
-    return llm._engine.blocks.num_free_blocks == llm._engine.blocks.num_blocks
+    cache = llm._engine.blocks
+    tiers = (cache._store.device, cache._pool.device)
+    return (
+        cache.num_free_blocks == cache.num_blocks
+        and all(tier.num_free == tier.num_blocks for tier in tiers)
+        and (not cache.states or cache.states.num_free == cache.states.size)
+    )
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ import torch
 from kvgrove.models.layers import ConvSpec, DeltaSpec, LayerSpec, inspect_layers
 from kvgrove.models.mixers import route_mixers
 from kvgrove.models.recurrence import Rows, causal_conv, gated_delta_rule
-from tests.tiny import HYBRIDS, own_logits, random_tokens, tiny
+from tests.tiny import HYBRIDS, own_logits, random_tokens, tiny, tiny_if_supported
 
 LENGTHS = [1, 70, 2, 9]
 
@@ -79,7 +79,7 @@ class Apart:
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_a_context_keeps_packed_rows_apart_under_autograd(family):
-    model, rows = tiny(family), [random_tokens(9), random_tokens(5, seed=1)]
+    model, rows = tiny_if_supported(family), [random_tokens(9), random_tokens(5, seed=1)]
     before = own_logits(model, rows[0])
     route_mixers(model)
     assert torch.equal(own_logits(model, rows[0]), before)

@@ -101,10 +101,10 @@ class _TimedGraphs(DecodeGraphs):
         super().__init__(max_rows)
         self.marks: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
-    def run(self, inputs: Tensor, forward: Forward) -> Tensor:
+    def run(self, inputs: Tensor, forward: Forward, state_rows: slice = slice(0)) -> Tensor:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        logits = super().run(inputs, forward)
+        logits = super().run(inputs, forward, state_rows)
         end.record()
         if inputs.shape[1] == self._max_rows:
             self.marks.append((start, end))
@@ -165,7 +165,8 @@ class Contender:
         """The most GPU memory taken outside the weights and the cache, CUDA's own included."""
         free, total = torch.cuda.mem_get_info()
         peak = total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
-        tensors = (*self._model.parameters(), *self._engine.runner.cache.tensors)
+        cache = self._engine.runner.cache
+        tensors = (*self._model.parameters(), *cache.tensors, *cache.states)
         return peak - sum(int(tensor.nbytes) for tensor in tensors)
 
     def profile(self, workload: Workload) -> list[tuple[str, float, float]]:

@@ -75,7 +75,7 @@ class PrefixCache:
     ) -> int:
         """How many tokens `admit` would find. Changes nothing, not even the order of eviction."""
         _, reusable = self._read_prompt(tokens, salt, lora, images, max_cached)
-        return sum(map(len, self._store.find(reusable))) * self.block_size
+        return self._reach(reusable) * self.block_size
 
     def admit(
         self,
@@ -91,18 +91,9 @@ class PrefixCache:
         At least one token is left to compute, and at most `max_cached` are found. The other keyword
         arguments are those of `block_keys`.
         """
-        store = self._store
         self._batches.close_forgotten()
         sequence, reusable = self._read_prompt(tokens, salt, lora, images, max_cached)
-        on_device, on_host = store.find(reusable)
-        sequence._blocks = _row(store.fetch(on_device, on_host, self._blocks_for(len(sequence))))
-        sequence._num_cached = (len(on_device) + len(on_host)) * self.block_size
-        sequence._num_committed = sequence._num_cached
-        self._live.add(sequence)
-        store.policy.requested(reusable)
-        store.stats.prompt_tokens += len(sequence)
-        store.stats.hit_tokens += sequence._num_cached
-        store.stats.host_hit_tokens += len(on_host) * self.block_size
+        self._start(sequence, reusable)
         return sequence
 
     def append(self, sequence: CachedSequence, tokens: int | Tokens) -> None:
@@ -310,6 +301,22 @@ class PrefixCache:
         keys = chain.extend([], ids, (len(ids) - 1) // self.block_size)
         sequence = CachedSequence(chain, ids, array("i"), keys[:], len(ids), 0, 0)
         return sequence, keys[: most // self.block_size]
+
+    def _reach(self, keys: list[bytes]) -> int:
+        """How many of these blocks a hit supplies."""
+        return sum(map(len, self._store.find(keys)))
+
+    def _start(self, sequence: CachedSequence, reusable: list[bytes]) -> None:
+        store = self._store
+        on_device, on_host = store.find(reusable)
+        sequence._blocks = _row(store.fetch(on_device, on_host, self._blocks_for(len(sequence))))
+        sequence._num_cached = (len(on_device) + len(on_host)) * self.block_size
+        sequence._num_committed = sequence._num_cached
+        self._live.add(sequence)
+        store.policy.requested(reusable)
+        store.stats.prompt_tokens += len(sequence)
+        store.stats.hit_tokens += sequence._num_cached
+        store.stats.host_hit_tokens += len(on_host) * self.block_size
 
     def _receipt_of(self, batch: Batch) -> Receipt:
         if not isinstance(batch, Batch):

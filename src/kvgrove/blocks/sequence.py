@@ -56,6 +56,9 @@ class CachedSequence:
         return f"CachedSequence({len(self)} tokens, {self._num_committed} committed)"
 
 
+Span = tuple[CachedSequence, int, int]  # and where the tokens that a step computes start and stop
+
+
 def fill_in_last_token(sequence: CachedSequence, token: int) -> None:
     """Give its value to a token that was appended before it was known, and is not committed yet."""
     sequence._tokens[-1] = token

@@ -1,5 +1,7 @@
 """Chains of blocks across the device and the host: finding, fetching, publishing, evicting."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +41,9 @@ class Store:
         self.transfers = TransferLog()
         self.stats = CacheStats()
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self.device.block_of or key in self.host.block_of
+
     def find(self, keys: list[bytes]) -> tuple[Ids, Ids]:
         """The cached head of a chain: its blocks on the device, and those after it on the host."""
         on_device = self.device.find(keys)
@@ -68,6 +73,33 @@ class Store:
         self.transfers.add("swap_in", on_host.tolist(), landing.tolist())
         self._promote(on_host, landing)
         return np.concatenate([on_device, new])
+
+    def fetch_each(self, keys: list[bytes]) -> Ids:
+        """Hold the blocks of cached keys that are no chain, on the device."""
+        is_near = np.array([key in self.device.block_of for key in keys], np.bool_)
+        blocks = np.empty(len(keys), np.int64)
+        blocks[np.argsort(~is_near, kind="stable")] = self.fetch(*self._find_each(keys), len(keys))
+        return blocks
+
+    @contextmanager
+    def holding(self, keys: list[bytes]) -> Iterator[int]:
+        """Keeps these from being evicted meanwhile. Gives the number that are on the host."""
+        on_device, on_host = self._find_each(keys)
+        self.device.hold(on_device)
+        self.host.hold(on_host)
+        try:
+            yield len(on_host)
+        finally:
+            self.device.drop(on_device[::-1])
+            self.host.drop(on_host[::-1])
+
+    def let_go(self, blocks: Ids) -> None:
+        """Take a holder from blocks that are no chain, as often as each is listed."""
+        device, (distinct, counts) = self.device, np.unique(blocks, return_counts=True)
+        named = distinct[device.named[distinct]]
+        device.deadlines[named] = self.policy.deadlines([b""], 0, 0, 0)  # which LRU makes the time
+        device.holders[distinct] -= counts - 1
+        device.drop(distinct)
 
     def publish(self, blocks: list[int], keys: list[bytes]) -> Ids:
         """Make written blocks findable, but for the first few if another request got there first.
@@ -101,6 +133,13 @@ class Store:
         self.device.clear()
         self.host.clear()
         self.transfers.take()
+
+    def _find_each(self, keys: list[bytes]) -> tuple[Ids, Ids]:
+        on_device, on_host = (
+            tier.find([key for key in keys if key in tier.block_of])
+            for tier in (self.device, self.host)
+        )
+        return on_device, on_host
 
     def _promote(self, on_host: Ids, on_device: Ids) -> None:
         """Pass the keys of held host blocks to device blocks that have the same content."""

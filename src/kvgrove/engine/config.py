@@ -23,6 +23,7 @@ class EngineConfig:
     enforce_eager: bool = False
     kv_cache_dtype: str = "auto"
     logprobs_mode: str = "raw_logprobs"
+    num_states: int | None = None
 
     def __post_init__(self) -> None:
         tokens = check_int("max_num_batched_tokens", self.max_num_batched_tokens, 1)
@@ -34,6 +35,8 @@ class EngineConfig:
         self.block_size = check_int("block_size", self.block_size, 1, 256)
         if self.num_blocks is not None:
             self.num_blocks = check_int("num_blocks", self.num_blocks, 1)
+        if self.num_states is not None:
+            self.num_states = check_int("num_states", self.num_states, 1)
         self.num_host_blocks = check_int("num_host_blocks", self.num_host_blocks, 0)
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:

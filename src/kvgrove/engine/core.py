@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from kvgrove.blocks.prefix_cache import PrefixCache
-from kvgrove.cache.fp8 import FORMATS
 from kvgrove.engine import memory
 from kvgrove.engine.config import EngineConfig
 from kvgrove.engine.grammar import Grammars
@@ -27,7 +25,6 @@ from kvgrove.models.images import Vision
 from kvgrove.models.layers import refusing
 from kvgrove.models.loading import check_weights, unwrap
 from kvgrove.models.snapshot import Snapshot, Values
-from kvgrove.runtime.backend import CPU
 
 
 class Engine:
@@ -59,8 +56,8 @@ class Engine:
 
     @property
     def capacity(self) -> int:
-        """Tokens that the cache holds."""
-        return self.blocks.num_blocks * self.blocks.block_size
+        """Tokens that the cache holds of one sequence."""
+        return self.blocks.max_length
 
     @property
     def vision(self) -> Vision | None:
@@ -127,9 +124,7 @@ class Engine:
             if self._interrupted:
                 self._forget()
             tokens = config.max_num_batched_tokens
-            scheduler = Scheduler(
-                self.blocks, config.max_num_seqs if job.draws else tokens, tokens, stats
-            )
+            scheduler = Scheduler(self.blocks, self._max_rows(job), tokens, stats)
             self._interrupted, start = True, time.perf_counter()
             try:
                 yield from run_steps(job, scheduler, self.runner)
@@ -144,6 +139,13 @@ class Engine:
                     self._forget()
                 is_written = self._snapshot and self._snapshot.skipped
                 self._as_left = Snapshot(self._source).values() if is_written else {}
+
+    def _max_rows(self, job: Job[Any]) -> int:
+        """Some states are left for forks to start from. Scoring keeps one wherever texts part."""
+        rows = self.config.max_num_seqs if job.draws else self.config.max_num_batched_tokens
+        if states := self._sizes.num_states:
+            return max(min(rows, 7 * states // 8 if job.draws else states // 3), 1)
+        return rows
 
     def _alone(self) -> Lock:
         """The bare lock: Ctrl-C inside a wrapper written in Python could leave it held."""
@@ -208,40 +210,20 @@ class Engine:
         return Snapshot(self._source, skipped=after.differences(Snapshot(self._source)))
 
     def _cache_for(self, model: PagedModel) -> memory.KVCache:
-        config, block_size = self.config, self.config.block_size
-        key = (model.layers, model.dtype, model.device, model.max_len)
+        layout, config = model.layout, self.config
+        key = (vars(layout), model.dtype, model.device, model.max_len)
         if self._cache is None or key != self._cache_key:
             self._cache = None
-            dtype = FORMATS.get(config.kv_cache_dtype, model.dtype)
-            size = memory.block_bytes(model.layers, dtype, block_size)
-            memory.check_room("num_blocks", config.num_blocks or 0, size, model.device)
-            memory.check_room("num_host_blocks", config.num_host_blocks, size, CPU)
-            self._num_blocks = config.num_blocks or self._blocks_that_fit(size)
-            sizes = (block_size, self._num_blocks, config.num_host_blocks)
+            self._layout, self._sizes = layout, memory.cache_sizes(layout, model, config)
             self._cache_key = key
-            self._cache = memory.KVCache(model.layers, dtype, model.device, *sizes)
+            self._cache = memory.KVCache(
+                layout, model.dtype, model.device, self._sizes, config.kv_cache_dtype
+            )
         return self._cache
 
     def _forget(self) -> None:
-        config = self.config
-        self.blocks = PrefixCache(
-            self._num_blocks, config.block_size, num_host_blocks=config.num_host_blocks
-        )
+        self.blocks = self._layout.prefix_cache(self._sizes)
         self._interrupted = False
-
-    def _blocks_that_fit(self, block_bytes: int) -> int:
-        model, config = self.model, self.config
-        working = memory.working_bytes(
-            model.config, model.dtype, config.max_num_batched_tokens, config.max_num_seqs
-        )
-        spare = memory.spare_bytes(model.device, config.gpu_memory_utilization, working)
-        count = spare // block_bytes
-        if count < 1:
-            raise ValueError(
-                f"{model.device} has no room for a cache beside the {working / 2**30:.1f} GiB of a "
-                f"step: raise gpu_memory_utilization, or lower max_num_batched_tokens"
-            )
-        return min(count, config.max_num_seqs * -(-model.max_len // config.block_size))
 
 
 def _on(device: torch.device) -> torch.cuda.device:

@@ -29,6 +29,7 @@ class Front:
         block_size: int = 16,
         num_blocks: int | None = None,
         num_host_blocks: int = 0,
+        num_states: int | None = None,
         enforce_eager: bool = False,
         kv_cache_dtype: str = "auto",
         logprobs_mode: str = "raw_logprobs",
@@ -47,6 +48,7 @@ class Front:
             gpu_memory_utilization: the share of the GPU's free memory that the engine may take.
             num_blocks: the size of the cache, in place of what there is room for.
             num_host_blocks: blocks of host memory, where evicted prefixes wait for another hit.
+            num_states: for a model with recurrent layers, the states that are held or saved.
             enforce_eager: decodes without CUDA graphs.
             kv_cache_dtype: "fp8" or "fp8_e5m2" rounds the cached K and V, with a scale of 1.
             logprobs_mode: "processed_logprobs" reports the distribution that a token was drawn
@@ -63,6 +65,7 @@ class Front:
             enforce_eager,
             kv_cache_dtype,
             logprobs_mode,
+            num_states,
         )
         self._seeds = Random(None if seed is None else check_int("seed", seed, 0))
         source, self._tokenizer, is_shared = load(model, dtype, device, tokenizer)

@@ -81,8 +81,8 @@ def _rotate_and_attend(
     **_: Any,
 ) -> tuple[Any, None]:
     """An attention module's own projections, around `rope_and_cache` and paged attention."""
-    slots, positions, layers, stored = kvgrove_context
-    k_cache, v_cache, attend = next(layers)
+    positions, layers, stored = kvgrove_context[:3]
+    k_cache, v_cache, slots, _writes, attend = next(layers)
     shape = (hidden_states.shape[1], -1, own.head_dim)
     q, k, v = (each(hidden_states).view(shape) for each in (own.q_proj, own.k_proj, own.v_proj))
     norms = {}

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvgrove.blocks.states import SPARE
 from kvgrove.runtime.capture import can_capture
 from kvgrove.runtime.scalars import padded
 
 Forward = Callable[[Tensor], Tensor]  # a step's inputs -> its logits
 
 _SIZE_STEP = 32
+_NO_ROWS = slice(0)
 
 
 class DecodeGraphs:
@@ -30,14 +32,16 @@ class DecodeGraphs:
         size = padded(rows) if rows < _SIZE_STEP else -(-rows // _SIZE_STEP) * _SIZE_STEP
         return min(size, self._max_rows)
 
-    def run(self, inputs: Tensor, forward: Forward) -> Tensor:
+    def run(self, inputs: Tensor, forward: Forward, state_rows: slice = _NO_ROWS) -> Tensor:
         """Logits that last until the next call. `forward` is only used for a new size.
 
-        It may be run several times, which writes the same KV again.
+        It may be run several times, which writes the same KV again. A state would move on each
+        time, so until the graph is made the `state_rows` of the inputs name the spare one.
         """
         size = inputs.shape[1]
         if size not in self._replays or self._logits is None:
             fixed = inputs.clone()
+            fixed[state_rows] = SPARE
             first = forward(fixed)
             if self._logits is None:
                 self._logits = first.new_empty(self._max_rows, first.shape[1])

@@ -1,24 +1,29 @@
 """A transformers model, rewired to run packed tokens on a paged cache."""
 
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.blocks.arrays import Ids
-from kvgrove.blocks.batch import Batch
+from kvgrove.blocks.layered import LayeredBatch
+from kvgrove.blocks.states import SPARE
 from kvgrove.engine.context import Attend, ForwardContext
 from kvgrove.engine.fusion import fuse
+from kvgrove.engine.layout import Layout
 from kvgrove.engine.memory import KVCache
+from kvgrove.engine.states.step import StateStep
 from kvgrove.models.attention import packed_clone
 from kvgrove.models.layers import LayerSpec, inspect_layers
 from kvgrove.models.loading import unwrap
 from kvgrove.runtime.scalars import check_int
 
 MROPE_MODELS = ("qwen2_vl", "qwen2_5_vl")
-TOKENS, SLOTS, POSITIONS = range(3)  # the rows of a step's inputs; M-RoPE has three of positions
+TOKENS = 0  # the first row of a step's inputs
 
 _UNSTATED_LENGTH = 2048
 
@@ -31,10 +36,12 @@ class PagedModel:
         self.device: torch.device = base.device
         self.dtype: torch.dtype = base.dtype
         self.config = base.config.get_text_config()
-        specs = inspect_layers(source)
-        self.layers = [each for each in specs if isinstance(each, LayerSpec)]
-        if len(self.layers) < len(specs):
-            raise ValueError("it has layers of type linear_attention or conv")
+        self.layout = layout = Layout(inspect_layers(source), max_len)
+        self.layers = layout.layers
+        # The other rows of a step's inputs: `LayeredBatch.places`, then positions (3 for M-RoPE).
+        self.slot_rows = slice(1, 2 + len(layout.windows))
+        self.state_rows = slice(self.slot_rows.stop, self.slot_rows.stop + 2 * bool(layout.states))
+        self.position_rows = slice(self.state_rows.stop, None)
         self.vocab_size: int = self.config.vocab_size
         self.has_mrope = base.config.model_type in MROPE_MODELS
         self.max_len = max_len
@@ -49,11 +56,12 @@ class PagedModel:
         attends: Mapping[LayerSpec, Attend],
         keep: Tensor | int = 0,
         images: Sequence[tuple[int, Tensor]] = (),
+        query_lens: NDArray[np.int32] | None = None,
     ) -> Tensor:
         """The logits of the tokens at `keep`, or of all: [tokens, vocabulary].
 
-        `inputs` is int64 [3, T], or [5, T] for M-RoPE. `images` holds embeddings that replace those
-        of the tokens, each with the index of its first.
+        `inputs` is what `pack` or `pad` made. `images` holds embeddings that replace those of the
+        tokens, each with the index of its first. Without `query_lens`, each token is a row.
         """
         given = {"input_ids": inputs[TOKENS, None]}
         if images:
@@ -61,22 +69,39 @@ class PagedModel:
             for start, features in images:
                 embeddings[0, start : start + len(features)] = features
             given = {"inputs_embeds": embeddings}
-        positions = inputs[POSITIONS:] if self.has_mrope else inputs[POSITIONS]
-        layers = zip(cache.keys, cache.values, map(attends.__getitem__, self.layers), strict=True)
+        positions = inputs[self.position_rows if self.has_mrope else -1]
+        slots = inputs[self.slot_rows].unbind()
+        layers = zip(
+            cache.keys,
+            cache.values,
+            (slots[layer.table] for layer in self.layers),
+            self.layout.writes,
+            map(attends.__getitem__, self.layers),
+            strict=True,
+        )
+        steps = repeat(StateStep.of(inputs[self.state_rows], query_lens)) if cache.states else ()
+        states = zip(steps, cache.states, strict=False)
         output = self._module(
             **given,
             position_ids=positions.unsqueeze(-2),
             use_cache=False,
             logits_to_keep=keep,
             return_dict=True,
-            kvgrove_context=ForwardContext(inputs[SLOTS], positions, layers, cache.kv_cache_dtype),
+            kvgrove_context=ForwardContext(positions, layers, cache.kv_cache_dtype, states),
         )
         logits: Tensor = output.logits[0]
         return logits
 
+    def pack(self, batch: LayeredBatch) -> Ids:
+        """A step's inputs, int64 [rows, T]."""
+        positions = [batch.positions] * (3 if self.has_mrope else 1)
+        return np.stack([batch.tokens, *batch.places, *positions])
 
-def pack_inputs(batch: Batch, has_mrope: bool) -> Ids:
-    return np.stack([batch.tokens, batch.slots, *[batch.positions] * (3 if has_mrope else 1)])
+    def pad(self, inputs: Ids, count: int) -> Ids:
+        """With `count` more tokens at the end, which write no KV and only the spare state."""
+        padded = np.pad(inputs, ((0, 0), (0, count)))
+        padded[self.slot_rows.start : self.state_rows.stop, inputs.shape[1] :] = SPARE
+        return padded
 
 
 def context_length(config: Any, max_model_len: int | None) -> int:

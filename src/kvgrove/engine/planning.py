@@ -1,4 +1,4 @@
-"""Attention plans for a step: one for each kind of layer."""
+"""Attention plans for a step: one for each kind of layer, and each block table."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import torch
 from kvgrove.attn.ops import attention, mla_attention
 from kvgrove.attn.plan.plan import Plan
 from kvgrove.attn.planner import Planner, plan
-from kvgrove.blocks.batch import Batch
+from kvgrove.blocks.layered import LayeredBatch
 from kvgrove.engine.context import Attend
 from kvgrove.engine.outputs import Stats
 from kvgrove.models.layers import LayerSpec
@@ -46,22 +46,26 @@ class Planning:
         self._limits: dict[str, Any] = {"max_rows": max_rows, "max_seq_len": max_len}
         self._planners: dict[LayerSpec, Planner] = {}
 
-    def fresh(self, batch: Batch, stats: Stats | None = None) -> Attends:
+    def fresh(self, batch: LayeredBatch, stats: Stats | None = None) -> Attends:
         """Plans for any batch. What they read is added to `stats`."""
-        rows = (batch.block_table, batch.seq_lens)
         plans = {
-            layer: plan(*rows, query_lens=batch.query_lens, **settings)
+            layer: plan(
+                batch.tables[layer.table], batch.seq_lens, query_lens=batch.query_lens, **settings
+            )
             for layer, settings in self._settings.items()
         }
         return self._bind(plans, stats)
 
-    def in_place(self, batch: Batch, padded_rows: int, stats: Stats) -> Attends:
+    def in_place(self, batch: LayeredBatch, padded_rows: int, stats: Stats) -> Attends:
         """Plans for a decode step, in the buffers that a graph of `padded_rows` rows reads."""
         self._planners = self._planners or {
             layer: Planner(**self._limits, **settings) for layer, settings in self._settings.items()
         }
-        rows = (batch.block_table, batch.seq_lens)
-        return self._bind({layer: p.plan(*rows) for layer, p in self._planners.items()}, stats)
+        plans = {
+            layer: planner.plan(batch.tables[layer.table], batch.seq_lens)
+            for layer, planner in self._planners.items()
+        }
+        return self._bind(plans, stats)
 
     def _bind(self, plans: Mapping[LayerSpec, Plan], stats: Stats | None) -> Attends:
         if stats is not None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from kvgrove.blocks.arrays import Ids
 from kvgrove.engine.graphs import DecodeGraphs
 from kvgrove.engine.memory import KVCache
-from kvgrove.engine.model import POSITIONS, SLOTS, TOKENS, PagedModel, pack_inputs
+from kvgrove.engine.model import TOKENS, PagedModel
 from kvgrove.engine.outputs import Stats
 from kvgrove.engine.planning import Planning
 from kvgrove.engine.processors import process
@@ -107,15 +107,14 @@ class Runner:
 
     def _forward(self, work: Work) -> Tensor:
         batch, rows, model = work.batch, len(work.samples), self.model
-        inputs = pack_inputs(batch, model.has_mrope)
+        inputs = model.pack(batch)
         images, only_decodes = self._place_images(work, inputs), work.only_decodes
         if only_decodes and self.graphs is not None:
             size = self.graphs.size_for(rows)
-            inputs = np.pad(inputs, ((0, 0), (0, size - rows)))
-            inputs[SLOTS, rows:] = -1
+            inputs = model.pad(inputs, size - rows)
             attends = self.planning.in_place(batch, size, self._stats)
             forward = partial(model, cache=self.cache, attends=attends)
-            return self.graphs.run(self._upload(work, inputs), forward)[:rows]
+            return self.graphs.run(self._upload(work, inputs), forward, model.state_rows)[:rows]
         attends = self.planning.fresh(batch, self._stats if only_decodes else None)
         kept = batch.query_lens.cumsum(dtype=np.int64) - 1
         if work.reads:
@@ -123,7 +122,9 @@ class Runner:
         elif not work.draws:
             kept = kept[-1:]
         keep = upload_array(kept, model.device)
-        return model(self._upload(work, inputs), self.cache, attends, keep, images)
+        return model(
+            self._upload(work, inputs), self.cache, attends, keep, images, batch.query_lens
+        )
 
     def _upload(self, work: Work, inputs: Ids) -> Tensor:
         """Rows that decode take their tokens from the last step, without the host seeing them."""
@@ -144,7 +145,7 @@ class Runner:
             prompt, start, end = sample.request.prompt, stop - count, end + count
             if prompt.positions is None:
                 continue
-            positions = inputs[POSITIONS:, end - count : end]
+            positions = inputs[self.model.position_rows, end - count : end]
             known = prompt.positions[:, start:stop]
             positions += prompt.delta
             positions[:, : known.shape[1]] = known

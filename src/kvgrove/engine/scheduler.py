@@ -1,14 +1,16 @@
 """Which samples each step computes: continuous batching over a prefix cache."""
 
+from bisect import bisect_left
 from collections import deque
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
-from kvgrove.blocks.batch import Batch
 from kvgrove.blocks.keys import block_keys
+from kvgrove.blocks.layered import LayeredBatch, LayeredCache
 from kvgrove.blocks.limits import OutOfBlocksError
-from kvgrove.blocks.prefix_cache import PrefixCache
 from kvgrove.blocks.sequence import CachedSequence
+from kvgrove.blocks.states import States
 from kvgrove.blocks.transfers import Transfer
 from kvgrove.engine.outputs import Stats
 from kvgrove.engine.readings import Readings
@@ -16,12 +18,14 @@ from kvgrove.engine.requests import Request, Sample
 
 MAX_READINGS = 1024  # in a step, each of which takes a row of logits
 
+_LOOK_AHEAD = 16  # waiting prompts, for which a new one saves its state where they part
+
 
 class Work(NamedTuple):
     """One step. The rows that decode come first, and their tokens are still on the device."""
 
     transfers: list[Transfer]
-    batch: Batch
+    batch: LayeredBatch
     samples: list[Sample]  # one for each row
     num_decoding: int
     draws: list[tuple[int, Sample]]  # who gets a token, and from the logits of which row
@@ -45,7 +49,7 @@ class Scheduler:
     work: a branch whose parent is gone starts as any other sample does.
     """
 
-    def __init__(self, cache: PrefixCache, max_rows: int, max_tokens: int, stats: Stats) -> None:
+    def __init__(self, cache: LayeredCache, max_rows: int, max_tokens: int, stats: Stats) -> None:
         self.cache, self.stats = cache, stats
         self.max_rows, self._max_tokens = max_rows, max_tokens
         self._waiting: deque[Sample] = deque()
@@ -56,10 +60,15 @@ class Scheduler:
         self._waiting.append(sample)
 
     def next_step(self) -> Work | None:
-        decoding = self._extend()
-        filling, entries = self._fill(self._max_tokens - len(decoding), set(decoding))
-        if not (samples := [*decoding, *filling]):
-            return None
+        while True:
+            decoding = self._extend()
+            filling, entries = self._fill(self._max_tokens - len(decoding), set(decoding))
+            if samples := [*decoding, *filling]:
+                break
+            if not self._running:
+                return None
+            if not self.unpark():  # windows and states find their room step by step, or fail to
+                self._preempt(next(reversed(self._running)))
         draws, reads = list(enumerate(decoding)), []
         for row, (sample, count) in enumerate(filling.items(), len(decoding)):
             if count == self._running[sample].num_pending and sample.request.max_tokens:
@@ -152,7 +161,7 @@ class Scheduler:
         """
         chunks: dict[Sample, int] = {}
         entries: dict[Sample, tuple[Readings, slice]] = {}
-        coming: set[bytes] = set()  # the keys of blocks that those prompts have yet to commit
+        coming: set[bytes] = set()  # the keys that those prompts are about to make hits of
         logits = MAX_READINGS
 
         def take(sample: Sample) -> None:
@@ -162,12 +171,15 @@ class Scheduler:
             stop = start + min(budget, sequence.num_pending)
             if readings:
                 stop = readings.limit(stop, logits)
-                if (taken := readings.take(stop)).start < taken.stop:
-                    entries[sample], logits = (readings, taken), logits - (taken.stop - taken.start)
+            if (stop := start + self.cache.make_room(sequence, stop - start)) == start:
+                budget = 0
+                return
+            if readings and (taken := readings.take(stop)).start < taken.stop:
+                entries[sample], logits = (readings, taken), logits - (taken.stop - taken.start)
             chunks[sample] = stop - start
             budget = budget - chunks[sample] if logits > 0 else 0
             if not sample.shared:  # those who share with a branch are its own branches
-                coming.update(self._keys(sample.request)[start // self.cache.block_size :])
+                coming.update(self.cache.coming(sequence, self._keys(sample.request)))
 
         for sample in self._running:
             if budget and sample not in decoding:
@@ -203,6 +215,8 @@ class Scheduler:
         if sample.sequence is None:
             return False
         self._running[self._waiting.popleft()] = sample.sequence
+        if self.cache.states:
+            self._plan_states(self.cache.states, sample, sample.sequence)
         if parent := sample.parent:
             sample.parent = None  # or a beam would keep all of its ancestors alive
             if parent.branches[-1:] == [sample]:
@@ -216,12 +230,22 @@ class Scheduler:
             self.stats.cached_tokens += request.num_cached
         return True
 
+    def _plan_states(self, states: States, sample: Sample, sequence: CachedSequence) -> None:
+        """Have it stop for its state where others will start from it."""
+        states.keep_at(sequence, [branch.shared for branch in sample.branches])
+        if not sample.shared:
+            ours = self._keys(sample.request)
+            others = [
+                each.request for each in islice(self._waiting, _LOOK_AHEAD) if not each.shared
+            ]
+            states.save_at(sequence, {_common_length(ours, self._keys(each)) for each in others})
+
     def _admit(self, sample: Sample, rows: int) -> CachedSequence | None:
         cache, request = self.cache, sample.request
         tokens = request.prompt.tokens + sample.tokens
         if self._running:  # leave a block for every row, or the newcomer is preempted at once
             new = len(tokens) - cache.lookup(tokens, **request.hit_options)
-            if new // cache.block_size + rows > cache.num_free_blocks:
+            if not cache.has_room(new, rows):
                 return None
         return cache.admit(tokens, **request.hit_options)
 
@@ -232,7 +256,7 @@ class Scheduler:
             return None
         trunk, prompt, shared = self._parked[parent], request.prompt.tokens, sample.shared
         could_hit = (request.readings and request.readings.next_position) or 0
-        if (
+        if not cache.can_truncate(trunk, shared) or (
             could_hit - shared >= cache.block_size
             and cache.lookup(prompt, **request.hit_options) > shared
         ):
@@ -257,3 +281,9 @@ class Scheduler:
             keys = block_keys(tokens, size, images=request.images)
             request.keys = keys[: (len(tokens) - 1) // size]
         return request.keys
+
+
+def _common_length(ours: list[bytes], theirs: list[bytes]) -> int:
+    """A key stands for all that came before it, so once two chains differ, they always do."""
+    places = range(min(len(ours), len(theirs)))
+    return bisect_left(places, True, key=lambda place: ours[place] != theirs[place])

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from kvgrove.blocks.arrays import Ids
-from kvgrove.blocks.prefix_cache import PrefixCache
 from kvgrove.engine.context import Attend
+from kvgrove.engine.layout import Sizes
 from kvgrove.engine.memory import KVCache
-from kvgrove.engine.model import POSITIONS, SLOTS, TOKENS, PagedModel, pack_inputs
+from kvgrove.engine.model import TOKENS, PagedModel
 from kvgrove.engine.planning import Planning
 from kvgrove.models.clone import clone
 from kvgrove.models.loading import unwrap
@@ -80,27 +80,38 @@ def _by_phase(errors: Tensor) -> Tensor:
 
 def _paged_logits(model: PagedModel, tokens: Ids, far: Ids, block_size: int, filler: int) -> Tensor:
     """[rows, length, vocabulary]."""
-    blocks = PrefixCache(_ROWS * -(-_LENGTH // block_size), block_size)
-    cache = KVCache(model.layers, model.dtype, model.device, block_size, blocks.num_blocks)
+    sizes = Sizes(block_size, _ROWS * -(-_LENGTH // block_size), num_states=2 * _ROWS)
+    sizes = sizes if model.layout.states else sizes._replace(num_states=0)
+    blocks = model.layout.prefix_cache(sizes)
+    cache = KVCache(model.layout, model.dtype, model.device, sizes)
     planning = Planning(model.layers, model.device, block_size, _ROWS, _LENGTH)
     sequences, pieces = [blocks.admit(row) for row in tokens], []
+    if blocks.states:  # a state that is saved moves on to another slot, and the others stay
+        blocks.states.keep_at(sequences[0], np.cumsum([row[0] for row in _STEPS]).tolist())
     for step, counts in enumerate(_STEPS):
         batch = blocks.batch(sequences, counts)
-        inputs, attends = pack_inputs(batch, model.has_mrope), planning.fresh(batch)
-        is_far = np.repeat(np.arange(_ROWS), counts) == _FAR_ROW
-        inputs[POSITIONS:, is_far] = far[:, inputs[POSITIONS, is_far]]
+        inputs, attends, lengths = model.pack(batch), planning.fresh(batch), batch.query_lens
+        is_far, positions = np.repeat(np.arange(_ROWS), counts) == _FAR_ROW, model.position_rows
+        inputs[positions, is_far] = far[:, batch.positions[is_far]]
         if skipped := filler * (step == _LATE_STEP):
-            inputs = np.pad(inputs, ((0, 0), (skipped, 0)))
-            inputs[SLOTS, :skipped] = -1
+            inputs, lengths = _with_filler(model, inputs, skipped), np.insert(lengths, 0, skipped)
             inputs[TOKENS, :skipped] = np.resize(tokens, skipped)
             attends = {layer: partial(_after, skipped, each) for layer, each in attends.items()}
         kept = upload_array(skipped + np.arange(sum(counts)), model.device)
-        logits = model(upload_array(inputs, model.device), cache, attends, kept)
+        logits = model(upload_array(inputs, model.device), cache, attends, kept, (), lengths)
         if len(logits) != sum(counts):
             raise ValueError("it does not take logits_to_keep")
         pieces.append(logits.split(counts))
         blocks.commit(batch)
     return torch.stack([torch.cat(row) for row in zip(*pieces, strict=True)])
+
+
+def _with_filler(model: PagedModel, inputs: Ids, count: int) -> Ids:
+    """The inputs, after one row of `count` tokens that leaves nothing behind."""
+    padded = model.pad(inputs, count)
+    moved = np.roll(padded, count, 1)
+    moved[model.state_rows] = np.roll(padded[model.state_rows], 1, 1)  # these go by row
+    return moved
 
 
 def _after(skipped: int, attend: Attend, *tensors: Tensor, **options: Any) -> Tensor:

@@ -31,6 +31,8 @@ class LayerSpec(NamedTuple):
     v_dim: int
     window: int | None
     latent: bool
+    source: int | None = None  # the earlier attention layer whose K and V it is given, if any
+    table: int = 0  # the block table that a cache has put it under
 
 
 class ConvSpec(NamedTuple):
@@ -128,6 +130,9 @@ class _Inspection(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.layers: list[Spec] = []
+        self.inputs: list[
+            tuple[Tensor, Tensor, int | None]
+        ] = []  # each attention's K, V and window
         self.mixers: set[nn.Module] = set()
         self.numbering: set[nn.Module] = set()
         running = self._running = [model]
@@ -141,9 +146,17 @@ class _Inspection(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if func is torch.arange and len(result) == _TOKENS:
             self.numbering.add(self._running[-1])
+        if func is Tensor.__getitem__ and hasattr(args[0], "reach") and result.is_set_to(args[0]):
+            vars(result)["reach"] = args[0].reach  # a slice of a mask that leaves out nothing
         if func is torch.conv1d:
             self.mixers.add(self._running[-1])
         return result
+
+    def source_of(self, key: Tensor, value: Tensor, window: int | None) -> int | None:
+        """Notes the next attention layer's inputs. Returns the first layer that had the same."""
+        same = [k is key and v is value and own == window for k, v, own in self.inputs]
+        self.inputs.append((key, value, window))
+        return same.index(True) if any(same) else None
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         self.mixers.add(self._running[-1])
@@ -195,6 +208,8 @@ def _note_layer(
     if module in kvgrove_context.numbering:
         raise ValueError("its attention takes positions from the tokens' order, not position_ids")
     heads, latent = query.shape[1], is_latent(module)
-    layer = LayerSpec(heads, key.shape[1], key.shape[3], value.shape[3], sliding_window, latent)
+    source = kvgrove_context.source_of(key, value, sliding_window)
+    dims = (key.shape[3], value.shape[3])
+    layer = LayerSpec(heads, key.shape[1], *dims, sliding_window, latent, source)
     kvgrove_context.layers.append(layer)
     return query.new_zeros(1, _TOKENS, heads, module.v_head_dim if latent else layer.v_dim), None

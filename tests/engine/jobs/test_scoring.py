@@ -22,13 +22,13 @@ COMMON = random_tokens(21)
 few_tokens = st.lists(st.integers(1, 3), min_size=1, max_size=7)  # so that texts share much
 
 
-def check(model, results, temperature=1.0):
+def check(model, results, temperature=1.0, tolerance=2e-4):
     for result in results:
         for score in result.outputs:
             logits = own_logits(model, score.prompt_token_ids + score.token_ids[:-1])
             logits, targets = logits[-len(score.token_ids) :], torch.tensor(score.token_ids)
             expected = (logits / temperature).log_softmax(1).gather(1, targets[:, None])[:, 0]
-            assert score.token_logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+            assert score.token_logprobs == pytest.approx(expected.tolist(), abs=tolerance)
             assert score.cumulative_logprob == pytest.approx(float(expected.sum()), abs=1e-3)
             assert score.is_greedy == torch.equal(logits.argmax(1), targets)
 

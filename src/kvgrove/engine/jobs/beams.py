@@ -135,4 +135,4 @@ class BeamSearch(Job[BeamSearchOutput]):
         for request in (*self._searches, self._waiting[0]):
             seats += (width := self._params[request].beam_width)
             tokens += len(request.prompt.tokens) + width * (request.max_tokens + size)
-        return seats <= scheduler.max_rows and tokens <= scheduler.cache.num_blocks * size
+        return seats <= scheduler.max_rows and tokens <= scheduler.cache.min_capacity

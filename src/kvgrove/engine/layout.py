@@ -1,0 +1,142 @@
+"""Where each of a model's layers keeps what it remembers.
+
+The KV cache is a list of tensors, and a block is one index into them all. With one block table,
+each K and each V has a tensor to itself. Layers with a sliding window get further tables, so that
+they can let go of blocks. Each table's layers are then laid over the same tensors, which lets any
+block serve any table, and the memory follow the lengths of the sequences.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from kvgrove.blocks.layered import LayeredCache
+from kvgrove.models.layers import DeltaSpec, LayerSpec, Spec, StateSpec
+
+_MOST_PADDING = 1.25  # what the tables may cost a sequence that is shorter than the window
+
+
+class Place(NamedTuple):
+    """Of a K or a V, within a block."""
+
+    tensor: int
+    offset: int  # in channels
+    heads: int
+    dim: int
+
+
+class Layout:
+    def __init__(self, specs: Sequence[Spec], max_len: int) -> None:
+        self.states = [each for each in specs if not isinstance(each, LayerSpec)]
+        layers = [each for each in specs if isinstance(each, LayerSpec)]
+        if not layers:
+            raise ValueError("it has no attention layer")
+        owners = {index: each for index, each in enumerate(layers) if each.source is None}
+        packing = _with_windows(owners, max_len) or _with_one_table(owners)
+        self.shapes, self.windows, tables, places = packing
+        self.has_full = 0 in tables.values()
+        self.num_tables = self.has_full + len(self.windows)
+
+        # For each attention layer, in call order. Those that are equal in `layers` share a plan.
+        homes = [index if each.source is None else each.source for index, each in enumerate(layers)]
+        self.places = [places[home] for home in homes]
+        self.writes = [each.source is None for each in layers]
+        self.layers = [
+            each._replace(source=None, table=tables[home])
+            for each, home in zip(layers, homes, strict=True)
+        ]
+
+    def block_bytes(self, dtype: torch.dtype, block_size: int) -> int:
+        """Of a block in every table."""
+        return self.num_tables * block_size * sum(map(prod, self.shapes)) * dtype.itemsize
+
+    def state_bytes(self, dtype: torch.dtype) -> int:
+        return sum(prod(each) * state_dtype(each, dtype).itemsize for each in self.states)
+
+    def prefix_cache(self, sizes: "Sizes") -> LayeredCache:
+        return LayeredCache(
+            sizes.num_blocks * self.num_tables,
+            sizes.block_size,
+            num_host_blocks=sizes.num_host_blocks * self.num_tables,
+            windows=self.windows,
+            has_full=self.has_full,
+            num_states=sizes.num_states,
+        )
+
+
+class Sizes(NamedTuple):
+    block_size: int
+    num_blocks: int  # for each table
+    num_host_blocks: int = 0
+    num_states: int = 0
+
+
+def state_dtype(spec: StateSpec, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if isinstance(spec, DeltaSpec) else dtype
+
+
+class _Packing(NamedTuple):
+    shapes: list[tuple[int, int]]  # heads and dim, of each tensor
+    windows: list[int]  # of each table after the first
+    tables: dict[int, int]  # by layer
+    places: dict[int, tuple[Place, Place]]
+
+
+def _with_one_table(layers: dict[int, LayerSpec]) -> _Packing:
+    keys, values = zip(*map(_shapes_of, layers.values()), strict=True)
+    places = {
+        index: (Place(order, 0, *keys[order]), Place(len(keys) + order, 0, *values[order]))
+        for order, index in enumerate(layers)
+    }
+    return _Packing([*keys, *values], [], dict.fromkeys(layers, 0), places)
+
+
+def _with_windows(layers: dict[int, LayerSpec], max_len: int) -> _Packing | None:
+    """A block is as large as the full layers need. None if that would not save memory."""
+    by_window: dict[int, list[int]] = {0: []}
+    for index, layer in layers.items():
+        is_short = layer.window is not None and 2 * layer.window <= max_len
+        by_window.setdefault((is_short and layer.window) or 0, []).append(index)
+    if len(by_window) == 1:
+        return None
+
+    shapes = [_shapes_of(each) for each in layers.values()]
+    widths = [max(map(prod, side)) for side in zip(*shapes, strict=True)]  # of K's, and of V's
+    shelves = {window: _shelve(own, layers, widths) for window, own in by_window.items() if own}
+    depth = len(next(iter(shelves.values())))  # pairs of tensors
+    packing = _Packing([(1, width) for width in widths for _ in range(depth)], [], {}, {})
+    for window, own in shelves.items():
+        for number, shelf in enumerate(own):
+            if window and number % depth == 0:
+                packing.windows.append(window)
+            used = Counter[int]()
+            for index in shelf:
+                tensors = (number % depth, depth + number % depth)
+                sides = list(zip(tensors, _shapes_of(layers[index]), strict=True))
+                k, v = (Place(tensor, used[tensor], *shape) for tensor, shape in sides)
+                used.update({tensor: prod(shape) for tensor, shape in sides})
+                packing.tables[index], packing.places[index] = len(packing.windows), (k, v)
+
+    padded = ((0 in shelves) + len(packing.windows)) * depth * sum(widths)
+    return packing if padded <= _MOST_PADDING * sum(prod(k) + prod(v) for k, v in shapes) else None
+
+
+def _shelve(indices: list[int], layers: dict[int, LayerSpec], widths: list[int]) -> list[list[int]]:
+    """Runs of layers whose K's fit side by side in one tensor, and whose V's in another."""
+    shelves: list[list[int]] = []
+    room = [0, 0]
+    for index in indices:
+        needs = [prod(shape) for shape in _shapes_of(layers[index])]
+        if needs[0] > room[0] or needs[1] > room[1]:
+            shelves.append([])
+            room = widths
+        shelves[-1].append(index)
+        room = [room[0] - needs[0], room[1] - needs[1]]
+    return shelves
+
+
+def _shapes_of(layer: LayerSpec) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (layer.kv_heads, layer.k_dim), (layer.kv_heads, layer.v_dim)
