@@ -53,7 +53,8 @@ def test_an_fp8_cache_is_the_usual_one_rounded(family, name, stored, place):
     model = tiny(family).to(place)
     usual, small = (kg.LLM(model, num_blocks=8, kv_cache_dtype=each) for each in ("auto", name))
     results = [llm.generate(PROMPT, sampled(n=2, logprobs=5)) for llm in (usual, small)]
-    exact, rounded = (llm._engine.runner.cache.keys[0][0] for llm in (usual, small))
+    block = -(-len(PROMPT) // 16) * (family == "gemma2")  # a window's follow the other blocks
+    exact, rounded = (llm._engine.runner.cache.keys[0][block] for llm in (usual, small))
     assert torch.equal(rounded.float(), exact.to(stored).float())  # the first layer's first block
     assert 1e-3 < logprob_errors(model, results[1]).median() < torch.finfo(stored).eps
 
