@@ -29,7 +29,10 @@ def assert_falls_back(model, reason, **inputs):
     ("reason", "inputs"),
     [
         ("it shares too little", padded(UNSHARED, "left")),
-        ("it shares too little", padded([[1, *random_tokens(30, row)] for row in range(4)])),
+        (
+            "it shares too little",
+            {"input_ids": torch.tensor([[1, *ROWS[0]], [1, 2, *ROWS[0][1:]]])},
+        ),
         ("it uses a KV cache", {"use_cache": True}),
         ("it has inputs_embeds", {"input_ids": None, "inputs_embeds": torch.ones(2, 5, 64)}),
         ("it has output_attentions", {"output_attentions": True}),
@@ -52,6 +55,13 @@ def assert_falls_back(model, reason, **inputs):
 )
 def test_inputs(reason, inputs):
     assert_falls_back(tiny("llama"), reason, **{"input_ids": IDS} | inputs)
+
+
+def test_padding_counts_towards_the_saving():
+    model = tiny("llama")
+    with kg.share_prefixes(model) as handle:
+        model(**padded([[1, *ROWS[0]], [1, 2, 3]]))
+    assert (handle.stats.tokens, handle.stats.computed_tokens) == (29, 28)
 
 
 def test_token_types():

@@ -10,13 +10,14 @@ from kvgrove.blocks.arrays import Ids
 from kvgrove.training.rows import BatchRows, CannotShare
 
 CACHE_NAMES = ("cache", "past_key_values")
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
-_READ = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict"}
-_OUTPUTS = {"output_hidden_states", "output_router_logits"}  # which are gathered back
-TOKEN_TYPES = {"token_type_ids", "mm_token_type_ids"}
+_PACKED = {"input_ids", "attention_mask", "position_ids"}
+_FOR_THE_HEAD = {"labels", "logits_to_keep"}
+_UNPACKED = {"return_dict", "output_hidden_states", "output_router_logits"}
 _DROPOUTS = ("attention_dropout", "attn_dropout", "dropout")
 
-_LEAST_SAVING = 0.05
+_LEAST_SHARED, _LEAST_SAVED = 0.01, 0.05  # of the tokens; of the tokens and the padding
 _KEYS_PER_CHANNEL = 5  # attention to 5 x hidden_size keys takes the FLOPs of the rest of a layer
 _TREE_ATTENTION_COST = 1.5  # allowed for, against the model's own kernel
 
@@ -31,19 +32,26 @@ def named_arguments(backbone: nn.Module) -> list[str]:
 
 
 def check_inputs(backbone: Any, inputs: dict[str, Any]) -> None:
-    """Other keywords, such as a trainer's labels, are only passing through."""
-    for name in {*named_arguments(backbone), "is_causal", "output_attentions"} - _READ - _OUTPUTS:
-        value = inputs.get(name, getattr(backbone.config, name, None) if "_att" in name else None)
-        if value is not None and not _is_plain(backbone, name, value):
+    """Keywords that the backbone does not name, such as a trainer's, are only passing through."""
+    config, data = backbone.config, {*named_arguments(backbone)} - _PACKED - _FOR_THE_HEAD
+    for name, value in ({"output_attentions": config.output_attentions} | inputs).items():
+        if name in TOKEN_TYPES and value is not None:
+            # Where there may be images, type 0 is text. In other models it adds a vector.
+            matters = not hasattr(config, "vision_config") or value.any()
+        elif name.startswith(("output_", "return_")):
+            matters = value and name not in _UNPACKED
+        else:
+            matters = name in data and not _is_setting(value)
+        if matters or (name == "is_causal" and value is False):
             raise CannotShare(f"it has {name}")
     if inputs.get("input_ids") is None:
         raise CannotShare("it has no input_ids")
 
 
-def _is_plain(backbone: Any, name: str, value: Any) -> bool:
-    if name in TOKEN_TYPES:  # 0 is text in a model that takes images, and has a vector in others
-        return hasattr(backbone.config, "vision_config") and not value.any()
-    return value is (name == "is_causal")
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, str | int | float | None)
 
 
 def check_modules(backbone: Any) -> None:
@@ -96,5 +104,6 @@ def check_saving(config: Any, rows: BatchRows, depths: Ids) -> None:
     lengths, layer = np.diff(rows.offsets), _KEYS_PER_CHANNEL * config.hidden_size
     own = layer * rows.is_token.size + (lengths**2).sum() / 2
     packed = layer * len(depths) + _TREE_ATTENTION_COST * depths.sum(dtype=np.int64)
-    if len(depths) > (1 - _LEAST_SAVING) * len(rows.tokens) or packed > own:
+    most = min((1 - _LEAST_SHARED) * len(rows.tokens), (1 - _LEAST_SAVED) * rows.is_token.size)
+    if len(depths) > most or packed > own:
         raise CannotShare("it shares too little")

@@ -55,7 +55,7 @@ def tree_attention_dq(
     q_tile = load_tile(q, first, head, C.block_m, C.dim)
     queries = (q_tile, d_o, tl.load(lse_ptr + rows) * LOG2_E, delta)
     operands = (queries, k, v, head // group, (scale, softcap))
-    acc = tl.zeros([C.block_m, C.dim], tl.float32)
+    acc = tl.full([C.block_m, C.dim], 0.0, tl.float32)
     acc = fold_keys(_add_to_dq, acc, operands, (links_ptr, tokens, window), first, C)
     store_tile(dq, first, head, acc * scale)
 
@@ -102,14 +102,15 @@ def tree_attention_dkv(
     first, part = tl.program_id(0) // parts * C.block_n, tl.program_id(0) % parts
     key, kv_head = first + tl.arange(0, C.block_n), part * heads_per_cta // group
     k_tile = load_tile(k, first, kv_head, C.block_n, C.dim)
-    keys = (key, k_tile, load_tile(v, first, kv_head, C.block_n, C.v_dim))
+    v_tile = load_tile(v, first, kv_head, C.block_n, C.v_dim)
     ends = link(tree, ENDS, key, 0)
     stop = tl.max(ends)
-    state = tl.zeros([C.block_n, C.dim], tl.float32), tl.zeros([C.block_n, C.v_dim], tl.float32)
+    state = tl.full(k_tile.shape, 0.0, tl.float32), tl.full(v_tile.shape, 0.0, tl.float32)
 
     for head in range(part * heads_per_cta, (part + 1) * heads_per_cta):
         rows = head * lse_stride
-        operands = (keys, (q, d_out, head, lse_ptr + rows, delta_ptr + rows), (scale, softcap))
+        queries = (q, d_out, head, lse_ptr + rows, delta_ptr + rows)
+        operands = ((key, k_tile, v_tile), queries, (scale, softcap))
         if C.windowed:
             too_deep, start = tl.max(link(tree, POSITIONS, key, 0)) + window, first
             while start < stop:
@@ -153,7 +154,7 @@ def _fold_queries(
     key, k, v = keys
     q, d_out, head, lse_ptr, delta_ptr = queries
     for at in range(start, stop, C.block_m):
-        query = tl.multiple_of(at, C.block_m) + tl.arange(0, C.block_m)
+        query = at // C.block_m * C.block_m + tl.arange(0, C.block_m)  # which shows it aligned
         q_tile = load_tile(q, at, head, C.block_m, C.dim)
         d_o = load_tile(d_out, at, head, C.block_m, C.v_dim)
         logits, slope = to_logits(dot(k, q_tile.T, None), scaling, C)
