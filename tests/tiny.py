@@ -77,16 +77,26 @@ FAMILIES = {
     "qwen2_vl": _TOWER | {"embed_dim": 32, "hidden_size": 64},
     "qwen2_5_vl": _TOWER | {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64},
 }
+_QWEN3_TOWER = FAMILIES["qwen2_5_vl"] | {"depth": 3, "num_position_embeddings": 16}
+_TOWERS = {  # with the text model's settings
+    "qwen2_vl": (FAMILIES["qwen2_vl"], {}),
+    "qwen2_5_vl": (FAMILIES["qwen2_5_vl"], {}),
+    "qwen3_vl": (_QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}, FAMILIES["qwen3"]),
+    "qwen3_vl_moe": (_QWEN3_TOWER | {"deepstack_visual_indexes": [1]}, FAMILIES["qwen3_moe"]),
+    "qwen3_5": (_QWEN3_TOWER, HYBRIDS["qwen3_5_text"] | {"head_dim": 64}),
+    "qwen3_5_moe": (_QWEN3_TOWER, HYBRIDS["qwen3_5_moe_text"] | {"head_dim": 64}),
+}
 
 
 def tiny(family, **changes):
     torch.manual_seed(0)
     settings, loader = (FAMILIES | HYBRIDS).get(family, {}), transformers.AutoModelForCausalLM
-    if family.endswith("_vl"):
+    if family in _TOWERS:
+        tower, text = _TOWERS[family]
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
         settings = {
-            "text_config": _USUAL | {"rope_parameters": rope},
-            "vision_config": settings | {"initializer_range": 0.1},
+            "text_config": _USUAL | text | {"rope_parameters": rope},
+            "vision_config": tower | {"initializer_range": 0.1},
             **{"image_token_id": IMAGE, "video_token_id": VIDEO},
             **{"vision_start_token_id": VISION_START, "vision_end_token_id": VISION_START},
         }

@@ -28,6 +28,13 @@ def test_the_benchmark_reports_every_contender(kvgrove_command, tmp_path, place,
     assert 0 < figures["idle_share"] < 1
 
 
+def test_the_benchmark_builds_a_hybrid(kvgrove_command):
+    options = ("--layers", 2, "--shape", "qwen3.5-4b", "--device", "cpu", "--peer", "none")
+    outcome = kvgrove_command("bench", "generate", *TOY, *options)
+    assert outcome.code == 0, outcome.err
+    assert "tokens a second" in outcome.out
+
+
 def test_the_benchmark_times_no_wrong_engine(kvgrove_command, monkeypatch):
     fresh = Planning.fresh
 

@@ -30,7 +30,17 @@ def test_an_adapters_folder_loads_on_its_base(folder, tmp_path, vocab_size):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_so_does_one_that_holds_its_base(folder, tmp_path):
+@pytest.mark.parametrize("loader", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
+def test_an_adapter_gets_its_base_with_or_without_the_vision_tower(tmp_path, loader):
+    tiny("qwen3_5").save_pretrained(tmp_path / "base")
+    base = getattr(transformers, loader).from_pretrained(tmp_path / "base")
+    lora = peft.LoraConfig(init_lora_weights=False, target_modules=["in_proj_qkv", "q_proj"])
+    (model := peft.get_peft_model(base, lora).eval()).save_pretrained(tmp_path / "adapter")
+    llm = kg.LLM(tmp_path / "adapter", device="cpu", max_num_batched_tokens=64)
+    assert logprob_errors(model, llm.generate([1, 2, 3], sampled(logprobs=5))).max() < 1e-4
+
+
+def test_a_folder_may_hold_an_adapter_and_its_base(folder, tmp_path):
     model = save_lora(folder, shutil.copytree(folder, tmp_path / "both"))
     results = kg.LLM(tmp_path / "both", device="cpu").generate("Hi", sampled(logprobs=5))
     assert logprob_errors(model, results).max() < 1e-4

@@ -36,7 +36,8 @@ def with_images(tokens, images):
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
+@pytest.mark.filterwarnings("ignore:this model waits")
 def test_logits_match_and_the_image_is_part_of_the_key(family, place, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model = tiny(family).to(place)
@@ -48,6 +49,17 @@ def test_logits_match_and_the_image_is_part_of_the_key(family, place, monkeypatc
         assert logprob_errors(model, [result], **patches(seed)).max() < 2e-4
         assert logprob_errors(model, [text]).max() < 2e-4
     assert llm.stats.preemptions > 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_a_hybrid_loads_with_its_tower_and_the_image_is_part_of_its_states_key(family, tmp_path):
+    (model := tiny(family)).save_pretrained(tmp_path)
+    llm = kg.LLM(tmp_path, device="cpu", num_blocks=16, max_num_batched_tokens=29)
+    params = sampled(n=2, max_tokens=4, logprobs=50, logit_bias={IMAGE: -99})
+    for seed, cached in [(0, 0), (0, 64), (1, 0)]:
+        (result,) = llm.generate(with_images(TWO_IMAGES + random_tokens(30), patches(seed)), params)
+        assert result.num_cached_tokens == cached
+        assert logprob_errors(model, [result], **patches(seed)).max() < 1e-4
 
 
 def test_a_step_that_recomputes_one_token_of_an_image_is_no_decode_step(monkeypatch):

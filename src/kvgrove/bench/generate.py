@@ -1,4 +1,4 @@
-"""Times the engine on rollouts from a Llama with random weights. Nothing is downloaded."""
+"""Times the engine on rollouts from a model with random weights. Nothing is downloaded."""
 
 import gc
 import math
@@ -81,6 +81,34 @@ def random_llama(
         rms_norm_eps=1e-5,
         rope_parameters=scaling
         | {"rope_type": "llama3", "rope_theta": 5e5, "original_max_position_embeddings": 8192},
+    )
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def random_qwen3_5(
+    layers: int, hidden_size: int, vocab_size: int, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """Qwen3.5-4B's proportions: it has 32 layers, 2,560 channels and 248,320 tokens."""
+    kv_heads = max(hidden_size // 640, 1)
+    config = transformers.Qwen3_5TextConfig(
+        num_hidden_layers=layers,
+        layer_types=[
+            "linear_attention" if (layers - 1 - index) % 4 else "full_attention"
+            for index in range(layers)
+        ],
+        hidden_size=hidden_size,
+        intermediate_size=hidden_size * 18 // 5 // 64 * 64,
+        num_attention_heads=4 * kv_heads,
+        num_key_value_heads=kv_heads,
+        head_dim=256,
+        linear_num_key_heads=4 * kv_heads,
+        linear_num_value_heads=8 * kv_heads,
+        linear_key_head_dim=HEAD_DIM,
+        linear_value_head_dim=HEAD_DIM,
+        vocab_size=vocab_size,
+        max_position_embeddings=262_144,
+        tie_word_embeddings=True,
     )
     with device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

@@ -30,6 +30,9 @@ def bench_generate(
     prompt_tokens: Annotated[int | None, size_option("Tokens in each.", 4096, 512)] = None,
     samples: Annotated[int, typer.Option("-n", "--samples", min=1, help="For each prompt.")] = 16,
     new_tokens: Annotated[int | None, size_option("Tokens in a sample.", 256, 16)] = None,
+    shape: Annotated[
+        random_model.Shape, typer.Option(help="Qwen's defaults are 2,560 channels, 248,320 tokens.")
+    ] = random_model.Shape.llama,
     layers: random_model.Layers = None,
     hidden_size: random_model.HiddenSize = None,
     vocab_size: random_model.VocabSize = None,
@@ -45,7 +48,7 @@ def bench_generate(
     seed: options.Seed = 0,
     json_path: options.JsonPath = None,
 ) -> None:
-    """Time rollouts from Llama-3.1-8B's shape with random weights, or from a toy on the CPU."""
+    """Time rollouts from a real model's shape with random weights, or from a toy on the CPU."""
     require("transformers", "bench generate")
 
     from kvgrove.bench.generate import Workload
@@ -54,11 +57,14 @@ def bench_generate(
     report.check_output(json_path)
     device = resolve_device(device_name)
     on_gpu = device.type == "cuda"
-    model = random_model.RandomModel(layers, hidden_size, vocab_size, dtype, device, seed)
+    model = random_model.RandomModel(layers, hidden_size, vocab_size, dtype, device, seed, shape)
     has_flashinfer = on_gpu and model.dtype != "float32" and find_spec("flashinfer") is not None
     if Peer.flashinfer in (peers or ()) and not has_flashinfer:
         raise ValueError("--peer flashinfer needs FlashInfer, a GPU, and float16 or bfloat16")
-    peers = peers or [peer for peer in Peer if peer != Peer.flashinfer or has_flashinfer]
+    is_hybrid = shape == random_model.Shape.qwen
+    if not peers:  # generate_batch is only known to run models without states
+        is_left_out = {Peer.flashinfer: not has_flashinfer, Peer.transformers: is_hybrid}
+        peers = [peer for peer in Peer if not is_left_out.get(peer)]
 
     workload = Workload(
         prompts or (16 if on_gpu else 2),
@@ -74,8 +80,8 @@ def bench_generate(
     model.describe()
     say(f"{workload}.")
     sizes = {"workload": asdict(workload), "short_workload": asdict(short)}
-    with model.recording(json_path, **sizes) as figures, model.built() as llama:
-        _measure(llama, workload, short, peers, seed, figures)
+    with model.recording(json_path, **sizes) as figures, model.built() as built:
+        _measure(built, workload, short, peers, seed, figures)
 
 
 def _measure(

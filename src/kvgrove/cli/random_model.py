@@ -1,7 +1,8 @@
-"""The Llama with random weights that `bench generate` and `bench score` time, and its options."""
+"""The model with random weights that `bench generate` and `bench score` time, and its options."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +14,15 @@ from kvgrove.cli.terminal import say
 
 if TYPE_CHECKING:
     import torch
+
+
+class Shape(StrEnum):
+    llama = "llama-3.1-8b"
+    qwen = "qwen3.5-4b"
+
+
+_SIZES = {Shape.llama: (32, 4096, 128_256), Shape.qwen: (32, 2560, 248_320)}
+_TOY_SIZES = (2, 512, 1024)
 
 
 def size_option(what: str, on_gpu: int, on_cpu: int) -> Any:
@@ -36,6 +46,7 @@ class RandomModel:
         dtype: options.DType | None,
         device: "torch.device",
         seed: int,
+        shape: Shape = Shape.llama,
     ) -> None:
         from kvgrove.runtime.timing import describe_machine
 
@@ -44,12 +55,14 @@ class RandomModel:
         on_gpu = device.type == "cuda"
         self._device, self._seed, self._machine = device, seed, describe_machine(device)
         self.dtype = dtype or (options.DType.bfloat16 if on_gpu else options.DType.float32)
-        self._shape = {
-            "layers": layers or (32 if on_gpu else 2),
-            "hidden_size": hidden_size or (4096 if on_gpu else 512),
-            "vocab_size": vocab_size or (128_256 if on_gpu else 1024),
+        usual, self._is_llama = _SIZES[shape] if on_gpu else _TOY_SIZES, shape == Shape.llama
+        self._sizes = {
+            "layers": layers or usual[0],
+            "hidden_size": hidden_size or usual[1],
+            "vocab_size": vocab_size or usual[2],
         }
-        self.settings: dict[str, Any] = {**self._shape, "dtype": self.dtype.value, "seed": seed}
+        self.settings: dict[str, Any] = {"shape": shape.value, **self._sizes}
+        self.settings |= {"dtype": self.dtype.value, "seed": seed}
 
     def describe(self) -> None:
         say(", ".join(f"{key}: {value}" for key, value in (self._machine | self.settings).items()))
@@ -71,12 +84,13 @@ class RandomModel:
     def built(self) -> Iterator[Any]:
         import torch
 
-        from kvgrove.bench.generate import random_llama
+        from kvgrove.bench.generate import random_llama, random_qwen3_5
 
         device, dtype = self._device, options.torch_dtype(self.dtype)
         try:
             with torch.cuda.device(device if device.type == "cuda" else -1):
                 torch.manual_seed(self._seed)
-                yield random_llama(**self._shape, dtype=dtype, device=device)
+                build = random_llama if self._is_llama else random_qwen3_5
+                yield build(**self._sizes, dtype=dtype, device=device)
         except torch.OutOfMemoryError:
             raise ValueError(f"these sizes need more memory than {device} has") from None

@@ -18,11 +18,11 @@ from kvgrove.engine.layout import Layout
 from kvgrove.engine.memory import KVCache
 from kvgrove.engine.states.step import StateStep
 from kvgrove.models.attention import packed_clone
+from kvgrove.models.images import embed_with_images, take_deepstack
 from kvgrove.models.layers import LayerSpec, inspect_layers
-from kvgrove.models.loading import unwrap
+from kvgrove.models.loading import IMAGE_MODELS, unwrap
 from kvgrove.runtime.scalars import check_int
 
-MROPE_MODELS = ("qwen2_vl", "qwen2_5_vl")
 TOKENS = 0  # the first row of a step's inputs
 
 _UNSTATED_LENGTH = 2048
@@ -43,9 +43,11 @@ class PagedModel:
         self.state_rows = slice(self.slot_rows.stop, self.slot_rows.stop + 2 * bool(layout.states))
         self.position_rows = slice(self.state_rows.stop, None)
         self.vocab_size: int = self.config.vocab_size
-        self.has_mrope = base.config.model_type in MROPE_MODELS
+        self.has_mrope = base.config.model_type in IMAGE_MODELS
         self.max_len = max_len
         self._module = packed_clone(source)
+        if self.has_mrope:
+            take_deepstack(unwrap(self._module))
         if fused:
             fuse(self._module)
 
@@ -60,15 +62,11 @@ class PagedModel:
     ) -> Tensor:
         """The logits of the tokens at `keep`, or of all: [tokens, vocabulary].
 
-        `inputs` is what `pack` or `pad` made. `images` holds embeddings that replace those of the
-        tokens, each with the index of its first. Without `query_lens`, each token is a row.
+        `inputs` is what `pack` or `pad` made. `images` is as for `embed_with_images`. Without
+        `query_lens`, each token is a row.
         """
-        given = {"input_ids": inputs[TOKENS, None]}
-        if images:
-            embeddings = self._module.get_input_embeddings()(given["input_ids"])
-            for start, features in images:
-                embeddings[0, start : start + len(features)] = features
-            given = {"inputs_embeds": embeddings}
+        tokens = inputs[TOKENS, None]
+        given = embed_with_images(self._module, tokens, images) if images else {"input_ids": tokens}
         positions = inputs[self.position_rows if self.has_mrope else -1]
         slots = inputs[self.slot_rows].unbind()
         layers = zip(

@@ -76,7 +76,10 @@ class PromptReader:
         if images is None:
             return Prompt(text, tokens, (), None, 0, *source)
         if self._vision is None:
-            raise ValueError("it has images, which only Qwen2-VL and Qwen2.5-VL can take")
+            raise ValueError(
+                "it has images, which only Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5 can take, "
+                "if they are loaded with their vision tower"
+            )
         options = fields.get("mm_processor_kwargs", self._chat.get("mm_processor_kwargs"))
         return Prompt(text, *self._vision.place(tokens, images, options or {}), *source)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kvgrove.runtime.extras import require
 
@@ -35,10 +35,15 @@ def saved_adapter(source: str) -> Any:
     return config
 
 
-def apply_adapter(base: Any, source: str) -> Any:
-    from peft import PeftModel, load_peft_weights
+def adapter_weights(source: str) -> dict[str, Tensor]:
+    from peft import load_peft_weights
 
-    weights = load_peft_weights(source, device="cpu")
+    return dict(load_peft_weights(source, device="cpu"))
+
+
+def apply_adapter(base: Any, source: str, weights: dict[str, Tensor]) -> Any:
+    from peft import PeftModel
+
     with torch.random.fork_rng(devices=()):  # new layers start out random
         for rows in {len(weight) for name, weight in weights.items() if _VOCABULARY.search(name)}:
             base.resize_token_embeddings(rows, mean_resizing=False)

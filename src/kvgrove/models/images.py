@@ -1,10 +1,10 @@
-"""Images in a prompt, for Qwen2-VL and Qwen2.5-VL."""
+"""Images in a prompt, for the Qwen models that have a vision tower."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from io import BytesIO
 from itertools import accumulate, pairwise
@@ -100,11 +100,16 @@ class Vision:
         ]
 
     def embed(self, picture: Picture) -> Tensor:
-        """[tokens, hidden]. The tower runs only for an image whose tokens are not all cached."""
+        """[tokens, levels, hidden]: embeddings, and then what DeepStack adds after early layers.
+
+        The tower runs only for an image whose tokens are not all cached.
+        """
         if picture.features is None:
             inputs = (each.to(self._model.device) for each in (picture.patches, picture.grid))
             output = self._model.get_image_features(*inputs, return_dict=True)
-            picture.features = output.pooler_output[0]
+            levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+            whole = [each if isinstance(each, Tensor) else each[0] for each in levels]
+            picture.features = torch.stack([each.to(whole[0].dtype) for each in whole], 1)
         return picture.features
 
     def _preprocess(self, images: Any, options: Any) -> tuple[Tensor, Tensor]:
@@ -137,6 +142,38 @@ class Vision:
             "no image processor was found with the model, so give its images as "
             "{'pixel_values': ..., 'image_grid_thw': ...}"
         )
+
+
+def embed_with_images(
+    model: Any, tokens: Tensor, images: Sequence[tuple[int, Tensor]]
+) -> dict[str, Any]:
+    """The keywords that take the place of `input_ids`, [1, T], after `take_deepstack`.
+
+    `images` holds parts of what `Vision.embed` returns, in order, each with the index of its first.
+    """
+    embeddings = model.get_input_embeddings()(tokens)
+    for start, features in images:
+        embeddings[0, start : start + len(features)] = features[:, 0]
+    if images[0][1].shape[1] == 1:
+        return {"inputs_embeds": embeddings}
+    is_image = torch.zeros_like(tokens, dtype=torch.bool)
+    for start, features in images:
+        is_image[0, start : start + len(features)] = True
+    later = torch.cat([features[:, 1:] for _, features in images]).unbind(1)
+    deepstack = {"visual_pos_masks": is_image, "deepstack_visual_embeds": later}
+    return {"inputs_embeds": embeddings, "kvgrove_deepstack": deepstack}
+
+
+def take_deepstack(model: Any) -> None:
+    """Let a clone pass on DeepStack's features of images that it has not encoded itself."""
+    if getattr(model.config.vision_config, "deepstack_visual_indexes", None):
+        text = model.model.language_model
+        text.forward = partial(_with_deepstack, text.forward)
+
+
+def _with_deepstack(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    deepstack = options.pop("kvgrove_deepstack", {})
+    return forward(*args, **options | deepstack)
 
 
 def _open(image: Any) -> Any:

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from kvgrove.models.adapters import apply_adapter, saved_adapter
+from kvgrove.models.adapters import adapter_weights, apply_adapter, saved_adapter
 from kvgrove.runtime.backend import resolve_device
 from kvgrove.runtime.checks import FLOAT_DTYPES
 from kvgrove.runtime.extras import require
 
 DType = torch.dtype | str
 Device = torch.device | str | int | None
+
+IMAGE_MODELS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 
 class ModelUnavailableError(OSError):
@@ -119,15 +121,21 @@ def _check_loaded(model: Any, dtype: torch.dtype | None, device: Device) -> None
         )
 
 
-def _from_pretrained(source: str, dtype: DType, revision: str | None = None) -> Any:
+def _from_pretrained(
+    source: str, dtype: DType, revision: str | None = None, with_tower: bool = True
+) -> Any:
+    """Qwen3.5 can be loaded with its vision tower or without, and an adapter fits only one."""
     transformers = require_transformers()
     options = {"revision": revision or "main", "trust_remote_code": False}
     with _fetching(f"the model {source}"):
         if (adapter := saved_adapter(source)) is not None:
-            base = _from_pretrained(adapter.base_model_name_or_path, dtype, adapter.revision)
-            return apply_adapter(base, source)
+            weights, name = adapter_weights(source), adapter.base_model_name_or_path
+            with_tower = any(".language_model." in each or ".visual." in each for each in weights)
+            base = _from_pretrained(name, dtype, adapter.revision, with_tower)
+            return apply_adapter(base, source, weights)
         config = transformers.AutoConfig.from_pretrained(source, **options)
-        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        with_tower = with_tower and config.model_type in IMAGE_MODELS
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not with_tower:
             loader = transformers.AutoModelForCausalLM
         elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             loader = transformers.AutoModelForImageTextToText
