@@ -21,20 +21,21 @@ class Layout(NamedTuple):
     """For rows of N tokens in all, of which T are distinct."""
 
     sources: Ids  # [T]: for each packed token, one of the N that it stands for
-    indices: Ids  # [N]: for each token of the rows, its packed token
+    indices: Ints  # [N]: for each token of the rows, its packed token
     links: Ints  # [4, T], int32
 
 
 def find_layout(tokens: Ids, offsets: Ids) -> Layout:
     """Row `i` is `tokens[offsets[i]:offsets[i + 1]]`. The rows' order does not change the tree."""
-    data = tokens.tobytes()  # any order of tokens will do, and bytes compare fastest
-    rows = [data[start:stop] for start, stop in pairwise((offsets * tokens.itemsize).tolist())]
+    # Any order of tokens will do, and bytes compare fastest.
+    rows = [tokens[start:stop].tobytes() for start, stop in pairwise(offsets.tolist())]
     order = np.array(sorted(range(len(rows)), key=rows.__getitem__), np.int64)
+    del rows  # whose memory the layout can then use
     return Layout(*_lay_out(tokens, offsets, order))
 
 
 @numba_entry
-def _lay_out(tokens: Ids, offsets: Ids, order: Ids) -> tuple[Ids, Ids, Ints]:
+def _lay_out(tokens: Ids, offsets: Ids, order: Ids) -> tuple[Ids, Ints, Ints]:
     found, indices, parents = _merge_rows(tokens, offsets, order)
     count = len(parents)
     sizes, places = _largest_first(parents)
@@ -53,10 +54,9 @@ def _lay_out(tokens: Ids, offsets: Ids, order: Ids) -> tuple[Ids, Ids, Ints]:
 
 
 @numba_jit
-def _merge_rows(tokens: Ids, offsets: Ids, order: Ids) -> tuple[Ids, Ids, Ints]:
+def _merge_rows(tokens: Ids, offsets: Ids, order: Ids) -> tuple[Ints, Ints, Ints]:
     """Sources, indices and parents. A sorted row shares most with the one before it."""
-    sources, indices = np.empty(len(tokens), np.int64), np.empty(len(tokens), np.int64)
-    parents = np.empty(len(tokens), np.int32)
+    sources, indices, parents = np.empty((3, len(tokens)), np.int32)
     count = before = before_stop = 0
     for row in order:
         at, stop, parent = offsets[row], offsets[row + 1], -1

@@ -26,8 +26,8 @@ class PrefixTree:
     @cached_property
     def indices(self) -> tuple[Tensor, ...]:
         """For each sequence, where its tokens lie among the T."""
-        lengths = self._lengths.tolist()
-        return upload_array(self._indices, self.tokens.device).split(lengths) if lengths else ()
+        indices = upload_array(self._indices, self.tokens.device).long()
+        return indices.split(self._lengths.tolist()) if len(self._lengths) else ()
 
     def __len__(self) -> int:
         return len(self.tokens)
