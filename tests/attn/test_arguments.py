@@ -68,7 +68,7 @@ BAD_PLANS = [
     ({"num_q_heads": torch.tensor(2.0)}, "num_q_heads must be an integer"),
     ({"num_q_heads": 7}, "num_q_heads must be a multiple of num_kv_heads, got 7 and 2"),
     ({"num_kv_heads": 0}, "num_kv_heads must be between 1 and 1,024, got 0"),
-    ({"head_dim": 512}, "head_dim must be between 1 and 256, got 512"),
+    ({"head_dim": 576}, "head_dim must be between 1 and 512, got 576"),
     ({"block_size": 16.0}, "block_size must be an integer, got 16.0"),
     ({"num_kv_heads": 1, "head_dim": 640}, "head_dim must be between 1 and 576, got 640"),
     ({"window": 0}, "window must be at least 1, got 0"),
@@ -99,7 +99,11 @@ BAD_CALLS = [
     ("v_cache", lambda v: v.bfloat16(), "v_cache must have dtype torch.float16, got"),
     ("v_cache", lambda v: v.to("meta"), "v_cache must be on device"),
     ("k_cache", lambda k: k.byte(), "pass k_cache.view(torch.float8_e4m3fn)"),
-    ("v_cache", lambda v: v.repeat(1, 1, 1, 5), "v_cache's heads must be 1 to 256 wide, got 320"),
+    (
+        "v_cache",
+        lambda v: v.repeat(1, 1, 1, 5),
+        "v_cache's heads must be 1 to 256 wide beside keys of 64, got",
+    ),
     ("k_scale", lambda _: 0.5, "k_scale is for FP8 caches, but this one is torch.float16"),
     ("softcap", lambda _: -1, "softcap must be between 1e-6 and 1e12, or 0 for none, got -1"),
     ("sinks", lambda _: [0] * 8, "sinks must be a torch.Tensor, got list"),
@@ -140,7 +144,7 @@ def test_mla_names_what_is_wrong(heads, dim, widths, message):
 
 
 def test_a_head_that_only_mla_can_have():
-    plan = kg.plan([[0]], [1], num_q_heads=1, num_kv_heads=1, head_dim=512, block_size=1)
-    cache = torch.zeros(1, 1, 1, 512)
-    with pytest.raises(ValueError, match="head_dim is 512, but attention takes at most 256"):
+    plan = kg.plan([[0]], [1], num_q_heads=1, num_kv_heads=1, head_dim=576, block_size=1)
+    cache = torch.zeros(1, 1, 1, 576)
+    with pytest.raises(ValueError, match="head_dim is 576, but attention takes at most 512"):
         kg.attention(cache[0], cache, cache, plan)

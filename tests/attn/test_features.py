@@ -13,6 +13,8 @@ MODELS = {
     "ragged": Model(dim=128),
     "window-fp8": Model(window=150, fp8=E4M3),
     "gemma": Model(heads=(4, 2), dim=256, dtype=torch.bfloat16, window=70, softcap=2.0),
+    "gemma-4": Model(heads=(16, 2), dim=512, dtype=torch.bfloat16),
+    "one-wide-head": Model(heads=(8, 1), dim=320, v_dim=512, fp8=E4M3),
     "sinks-window": Model(
         heads=(8, 1), dtype=torch.bfloat16, block_size=64, window=128, sinks=True
     ),

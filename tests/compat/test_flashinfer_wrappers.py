@@ -53,6 +53,14 @@ def test_prefill(planned, meant):
     assert_state(wrapper.run_return_lse(q, kv), SHARING.exact(q, *kv.unbind(1), **meant))
 
 
+@pytest.mark.parametrize(("kind", "requests"), [(Decode, DECODING), (Prefill, SHARING)])
+def test_heads_of_512(device, kind, requests):
+    q, kv = ragged.data(requests, device, dim=512)
+    wrapper = kind(flashinfer, device, dim=512).plan(requests)
+    exact = requests.exact(q, *kv.unbind(1), causal=False)
+    assert_state(wrapper.run(q, kv, return_lse=True), exact)
+
+
 @pytest.mark.parametrize("stored", [torch.float16, torch.float8_e4m3fn])
 def test_scales_sinks_and_given_buffers(stored):
     q, kv = ragged.data(SHARING, "cpu")

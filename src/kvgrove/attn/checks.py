@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvgrove.attn.backends.base import AttentionArgs
-from kvgrove.attn.plan.limits import MAX_HEAD_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM
+from kvgrove.attn.plan.limits import MAX_HEAD_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM, widest_values
 from kvgrove.attn.plan.plan import PlanData
 from kvgrove.cache import fp8
 from kvgrove.runtime.checks import (
@@ -64,8 +64,11 @@ def _check_tensors(args: AttentionArgs, plan: PlanData) -> None:
     _check_queries("q", args.q, plan, head_dim)
     _check_cache("k_cache", args.k, plan, (block_size, kv_heads, head_dim), args.q)
     _check_cache("v_cache", args.v, plan, (block_size, kv_heads, "v_dim"), args.q, args.k)
-    if not 1 <= args.v_dim <= MAX_HEAD_DIM:
-        raise ValueError(f"v_cache's heads must be 1 to {MAX_HEAD_DIM} wide, got {args.v_dim}")
+    if not 1 <= args.v_dim <= (widest := widest_values(head_dim)):
+        raise ValueError(
+            f"v_cache's heads must be 1 to {widest} wide beside keys of {head_dim}, "
+            f"got {args.v_dim}"
+        )
 
 
 def _check_mla_tensors(args: AttentionArgs, plan: PlanData) -> None:

@@ -129,16 +129,26 @@ class Planner:
         heads = check_heads(num_q_heads, num_kv_heads, head_dim, block_size)
         options = check_options(window, causal, deterministic, share)
         tokens = max_rows if max_query_tokens is None else max_query_tokens
-        self._capacity = Capacity(
+        capacity = Capacity(
             check_int("max_rows", max_rows, 1, MAX_ROWS),
             check_int("max_seq_len", max_seq_len, 1, MAX_ROW_TOKENS),
             check_int("max_query_tokens", tokens, 1, MAX_QUERY_TOKENS),
         )
         target = resolve_device(device)
-        self._gpu = gpu_for(target)
-        spec = _fixed_spec(heads, options, self._capacity, self._gpu)
+        self._allocate(heads, options, capacity, gpu_for(target), target)
+
+    def _allocate(
+        self,
+        heads: HeadShape,
+        options: PlanOptions,
+        capacity: Capacity,
+        gpu: Gpu | None,
+        device: torch.device,
+    ) -> None:
+        self._capacity, self._gpu = capacity, gpu
+        spec = _fixed_spec(heads, options, capacity, gpu)
         with torch.inference_mode(False):  # so that it can be rewritten in either mode
-            self._plan = Plan(blank_plan(spec, self._capacity, self._gpu, (target,)))
+            self._plan = Plan(blank_plan(spec, capacity, gpu, (device,)))
         self._on_device: DevicePlanner | None = None
 
     @outside_compiler
@@ -181,7 +191,7 @@ class Planner:
             ("tokens in its longest row", "max_seq_len"),
             ("queries", "max_query_tokens"),
         )
-        for size, most, (what, name) in zip(sizes, self._capacity, words, strict=True):
+        for size, most, (what, name) in zip(sizes, self._capacity[:3], words, strict=True):
             if size > most:
                 raise ValueError(
                     f"the batch has {size:,} {what}, but this Planner's {name} is {most:,}"
@@ -201,6 +211,11 @@ def blank_plan(
 def plan_on_host(plan: PlanData, batch: HostBatch, gpu: Gpu | None) -> PlanData:
     heads, options, config = plan.spec
     built = build_plan(batch, config_table(heads, options, gpu, config), plan.layout)
+    if len(built.words) > len(plan.buffer):
+        raise ValueError(
+            f"the batch needs a plan of {built.words.nbytes:,} bytes, "
+            f"but there is room for {plan.buffer.nbytes:,}"
+        )
     staging = stage(torch.from_numpy(built.words), plan.devices[0])
     plan.buffer[: len(built.words)].copy_(staging, non_blocking=True)
     plan.describe(built.layout, built.stats)

@@ -49,7 +49,8 @@ def warmup(
         dtype: of the queries. By default the caches', or float16 if those are FP8 or not given.
         caches: one layer's (K, V), or MLA's (ckv, kpe), as they will be passed. Kernels depend on
             their dtype, widths and strides; nothing is written to them. By default they are
-            dense and of `dtype`, and a head wider than 256 is MLA's, with a rotary part of 64.
+            dense and of `dtype`, and a lone KV head wider than 256 is MLA's, with a rotary part
+            of 64.
 
     The rest is as for `plan` and `attention`. Call it again for layers that differ in any of it.
     """

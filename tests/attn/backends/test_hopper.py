@@ -159,6 +159,18 @@ def test_layers_that_it_cannot_take_follow_its_plans_in_slices(
     scene.check(plan)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_heads_of_512_are_left_to_other_kernels(device, kv_heads, dtype):
+    """A plan cannot tell one wide KV head from MLA's."""
+    scene = make_scene(
+        *samples(64, [3, 20]), [2, 1], device, Model((4, kv_heads), 512, dtype=dtype)
+    )
+    plan = scene.plan()
+    assert unwrap(plan).spec.config.hopper == (kv_heads == 1)
+    scene.check(plan)
+
+
 def test_a_query_tile_of_128_rows_is_planned_alike_on_the_host_and_the_device(device):
     scene = make_scene(*samples(64, [1] * 130), 1, device, heads=(1, 1), dim=32)
     assert scene.plan(on_device=True).stats.loaded == 2 * 64 + 130

@@ -35,6 +35,13 @@ def largest_shapes():
     kg.merge_states(*state, *state)
 
 
+def heads_of_512():
+    """A Planner takes the wide tile config. With one KV head, its plan is one for MLA."""
+    for heads, dtype in (((16, 2), torch.half), ((16, 2), torch.float), ((8, 1), torch.half)):
+        scene = make_scene(*samples(64, [3]), 1, "cpu", Model(heads, 512, dtype=dtype))
+        scene.run(scene.planner().plan(*scene.indices()))
+
+
 def many_batches():
     for tree in ("1,64_2048,32", "1,17_4000,1", "1,33_1024,160", "2,48_1600,16"):
         attend_to(tree, heads=(32, 8), dim=128)
@@ -116,3 +123,12 @@ def test_the_largest_heads_fit_in_shared_memory(capability):
     for launch in (launches[0], launches[-1]):  # float32 takes ten seconds, and is only measured
         launch.compile()
     assert fit(launches, GPUS[capability])
+
+
+@pytest.mark.parametrize("gpu", [*GPUS.values(), GPUS[90]._replace(hopper=True)], ids=str)
+def test_heads_of_512_fit_in_shared_memory(gpu):
+    launches = launches_of(heads_of_512, gpu)[::2]
+    assert [launch.name for launch in launches] == ["attend_items"] * 3
+    if gpu == GPUS[80]:
+        launches[0].compile()
+    assert fit(launches, gpu)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvgrove.attn.plan.limits import MAX_HEAD_DIM, MAX_LATENT_DIM, MAX_ROPE_DIM
+from kvgrove.attn.plan.limits import MAX_LATENT_DIM, MAX_ROPE_DIM, MAX_USUAL_DIM
 from kvgrove.attn.plan.tables import MAX_TILE_QUERIES, kv_tile_width
 from kvgrove.runtime.gpu import Gpu
 from kvgrove.runtime.scalars import padded
@@ -31,8 +31,8 @@ class HeadShape(NamedTuple):
 
     @property
     def latent(self) -> bool:
-        """Whether the head is so wide that it can only be MLA's, whose keys are its values."""
-        return self.head_dim > MAX_HEAD_DIM
+        """Whether it is planned as MLA's, whose keys are its values: one KV head, and wide."""
+        return self.kv_heads == 1 and self.head_dim > MAX_USUAL_DIM
 
     @property
     def padded_dim(self) -> int:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kvgrove.attn.backends.base import AttentionArgs, Launch
 from kvgrove.attn.backends.hopper.tensor_maps import byte_strides, is_aligned
+from kvgrove.attn.plan.limits import MAX_USUAL_DIM
 from kvgrove.attn.plan.plan import PlanData
 from kvgrove.attn.plan.spec import HOPPER_ITERATION_TOKENS, HeadShape, PlanOptions, TileConfig
 from kvgrove.runtime.backend import uses_triton
@@ -13,7 +14,7 @@ from kvgrove.runtime.gpu import Gpu
 
 def tile_configs(heads: HeadShape, options: PlanOptions, gpu: Gpu | None) -> tuple[TileConfig, ...]:
     aligned = heads.head_dim % 8 == heads.block_size % 8 == 0
-    if not (gpu and gpu.hopper and aligned):
+    if not (gpu and gpu.hopper and aligned and (heads.latent or heads.head_dim <= MAX_USUAL_DIM)):
         return ()
     # Shorter KV tiles share more, but which of them make an iteration depends on the batch.
     block_n = HOPPER_ITERATION_TOKENS // (1 if options.deterministic else 2)

@@ -16,7 +16,9 @@ def tile_configs(heads: HeadShape, options: PlanOptions, gpu: Gpu | None) -> tup
 
 
 def supports(args: AttentionArgs, plan: PlanData) -> bool:
-    return uses_triton(args.q.device)
+    """In float32, the tiles of a plan for MLA leave no room for values beside the keys."""
+    too_large = plan.spec.heads.latent and not args.mla and args.q.itemsize == 4
+    return uses_triton(args.q.device) and not too_large
 
 
 def prepare(args: AttentionArgs, plan: PlanData) -> Launch:

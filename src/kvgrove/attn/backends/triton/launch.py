@@ -202,7 +202,8 @@ def _configure(
     """The kernels' constants, and the compiler's options for `attend_items`."""
     heads, options, config = spec
     v, pe = (k, second) if mla else (second, (0, ()))
-    config = adapt(config, itemsize, wide_values=padded_width(v[0]) > heads.padded_dim)
+    wide_values = padded_width(v[0]) > heads.padded_dim or (heads.latent and not mla)
+    config = adapt(config, itemsize, wide_values)
     constants = Constants(
         heads.q_heads,
         heads.group,
