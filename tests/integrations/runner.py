@@ -25,6 +25,7 @@ class Model:
     sinks: bool = False
     scale_shape: tuple[int, ...] = ()
     deterministic: bool = False
+    images: bool = False
 
 
 class Runner:
@@ -39,14 +40,18 @@ class Runner:
             sinks=self.sinks,
         )
         k_scale, v_scale = (torch.rand(model.scale_shape).add(0.1).to(device) for _ in "kv")
-        self.layer = SimpleNamespace(_k_scale=k_scale, _v_scale=v_scale)
+        self.layer = SimpleNamespace(impl=self.impl, _k_scale=k_scale, _v_scale=v_scale)
+        self.layer.use_mm_prefix = self.layer.mm_prefix_clamp_sliding_window = model.images
         limits = {
             "max_rows": MAX_ROWS,
             "max_query_tokens": MAX_TOKENS,
             "max_seq_len": MAX_SEQ_LEN,
+            "cache_tokens": None,
+            "graph_tokens": MAX_TOKENS,
         } | limits
         self.planner = StepPlanner(
-            [self.impl],
+            [self.layer],
+            mla=False,
             block_size=BLOCK_SIZE,
             deterministic=model.deterministic,
             device=device,
@@ -75,7 +80,7 @@ class Runner:
 
     def load(self, batch):
         """Fill the buffers with a batch, random activations, and vLLM's padding."""
-        tokens = batch["query_start_loc"][-1]
+        self.batch, tokens = batch, batch["query_start_loc"][-1]
         for buffer, values, padding in (
             (self.table, batch["block_table"], 0),
             (self.seq_lens, batch["seq_lens"], 0),
@@ -87,14 +92,24 @@ class Runner:
             buffer.fill_(padding)[tuple(map(slice, values.shape))].copy_(values)
         self.out.fill_(torch.nan)
 
-    def plan(self, rows):
-        batch = SimpleNamespace(
-            block_table_tensor=self.table[:rows],
-            seq_lens=self.seq_lens[:rows],
-            query_start_loc=self.starts[: rows + 1],
-            causal=True,
-        )
-        return self.planner.plan(batch)
+    def plan(self, rows, **changes):
+        """The rows beyond the batch's own are padding, for which a graph has tokens too."""
+        spare = rows - len(self.batch["seq_lens"])
+        lengths, starts = self.batch["seq_lens"] + [0] * spare, self.batch["query_start_loc"]
+        starts = torch.tensor(starts + starts[-1:] * spare)
+        batch = {
+            "block_table_tensor": self.table[:rows],
+            "seq_lens": self.seq_lens[:rows],
+            "query_start_loc": self.starts[: rows + 1],
+            "query_start_loc_cpu": starts,
+            "seq_lens_cpu_upper_bound": torch.tensor(lengths),
+            "num_actual_tokens": max(int(starts[-1]), rows),
+            "max_query_len": int(starts.diff().max()),
+            "max_seq_len": max(lengths),
+            "causal": self.batch.get("causal", True),
+            "mm_req_doc_ranges": self.batch.get("spans"),
+        }
+        return self.planner.plan(SimpleNamespace(**batch | changes))
 
     def forward(self, step, tokens):
         q, k, v, slots, out = (t[:tokens] for t in (self.q, self.k, self.v, self.slots, self.out))
@@ -111,12 +126,21 @@ class Runner:
             blocks = torch.tensor(batch["block_table"][row])
             row_slots = (blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten()
             for token in range(starts[row], starts[row + 1]):
-                seen = row_slots[: length - (starts[row + 1] - token - 1)][-(self.window or 0) :]
+                seen = row_slots[self._seen(batch, row, length - (starts[row + 1] - token))]
                 expected[token] = self._attend(queries[token], self.written[seen])
         error = 4 * torch.finfo(self.model.dtype).eps
         torch.testing.assert_close(
             self.out[:tokens].cpu().double(), expected, atol=error, rtol=error
         )
+
+    def _seen(self, batch, row, position):
+        """vLLM's mask."""
+        keys = torch.arange(batch["seq_lens"][row])
+        distance, window = position - keys, self.window or len(keys)
+        seen = distance >= 0 if batch.get("causal", True) else distance > -window
+        for first, last in batch.get("spans", {}).get(row, []) * self.model.images:
+            seen |= (first <= position <= last) & (first <= keys) & (keys <= last)
+        return keys[seen & (distance < window)]
 
     def _stored(self, values, scale):
         if not self.fp8:

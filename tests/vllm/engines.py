@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.transformers_utils.config import get_config
@@ -21,14 +21,18 @@ ON_A_CPU = {
 }
 
 
-@contextmanager
-def engine(model, **options):
-    # vLLM would inspect each architecture in a new process, which takes longer than any test.
+def skip_inspection(model):
+    """vLLM would inspect each architecture in a new process, which takes longer than any test."""
     (name,) = get_config(model, trust_remote_code=False).architectures
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    options = {"attention_backend": "CUSTOM", "disable_log_stats": False, **ON_A_CPU, **options}
+
+
+@contextmanager
+def engine(model, **options):
+    skip_inspection(model)
+    options = {"attention_backend": "KVGROVE", "disable_log_stats": False, **ON_A_CPU, **options}
     try:
-        llm = LLM(str(model), skip_tokenizer_init=True, **options)
+        llm = LLM(str(model), **{"skip_tokenizer_init": True, **options})
         try:
             yield llm
         finally:
@@ -50,12 +54,17 @@ def notes(llm):
     return llm.collective_rpc("notes")[0]
 
 
+def drafts_made_and_accepted(llm):
+    counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+    return [counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")]
+
+
 def preemptions(results):
     return sum(result.metrics.num_preemptions for result in results)
 
 
 @torch.no_grad()
-def assert_as_in_transformers(model, results, greedy=True, cache=DynamicCache):
+def assert_as_in_transformers(model, results, greedy=True, cache=lambda: None):
     """Each token's log-probability, given those before it. If `greedy`, none is likelier."""
     reference = AutoModelForCausalLM.from_pretrained(
         model, dtype="float32", attn_implementation="eager"

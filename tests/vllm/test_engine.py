@@ -2,12 +2,18 @@ import json
 import os
 
 import pytest
-import torch
-from transformers import AutoTokenizer, DynamicCache
+from transformers import AutoTokenizer
 
 from tests.integrations import recording
-from tests.vllm.engines import assert_as_in_transformers, engine, generate, notes, preemptions
-from tests.vllm.models import prompt_tree, save_model
+from tests.vllm import stand_ins
+from tests.vllm.engines import (
+    assert_as_in_transformers,
+    engine,
+    generate,
+    notes,
+    preemptions,
+)
+from tests.vllm.models import Fp8Cache, prompt_tree, save_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -66,12 +72,6 @@ def test_samples_that_part_ways_through_the_triton_kernels(tmp_path, monkeypatch
     assert_as_in_transformers(model, results, greedy=False)
 
 
-class Fp8Cache(DynamicCache):
-    def update(self, keys, values, *args, **kwargs):
-        rounded = (part.to(torch.float8_e4m3fn).float() for part in (keys, values))
-        return super().update(*rounded, *args, **kwargs)
-
-
 def test_an_fp8_cache(tmp_path):
     model = save_model("sinks", tmp_path)
     with engine(model, kv_cache_dtype="fp8") as llm:
@@ -79,15 +79,13 @@ def test_an_fp8_cache(tmp_path):
     assert_as_in_transformers(model, results, cache=Fp8Cache)
 
 
-def test_speculative_decoding(tmp_path):
-    """The model drafts for itself, so every draft is right if the drafter's attention is."""
-    model = save_model("plain", tmp_path)
-    draft = {"method": "draft_model", "model": model, "num_speculative_tokens": 3}
-    with engine(model, speculative_config=draft | {"attention_backend": "CUSTOM"}) as llm:
-        results = generate(llm, prompt_tree()[:2], 9)
-        counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
-    drafted = counts["vllm:spec_decode_num_draft_tokens"]
-    assert counts["vllm:spec_decode_num_accepted_tokens"] == drafted > 0
+def test_a_hybrid_of_attention_and_linear_layers(tmp_path, monkeypatch):
+    stand_ins.for_torchvision(monkeypatch)
+    stand_ins.for_gated_delta_nets(monkeypatch)
+    model = save_model("hybrid", tmp_path)
+    with engine(model, enable_prefix_caching=True) as llm:
+        results = generate(llm, prompt_tree()[:1], 2) + generate(llm, prompt_tree()[1:], 4)
+        assert notes(llm)[-1]["tokens_saved"] > 0
     assert_as_in_transformers(model, results)
 
 

@@ -1,4 +1,4 @@
-"""The `vllm serve` commands of docs/integrations.md."""
+"""The `vllm serve` commands of docs/vllm.md."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from tests.vllm.engines import ON_A_CPU
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "integrations.md").read_text("utf-8").replace("\\\n", "")
+PAGE = (ROOT / "docs" / "vllm.md").read_text("utf-8").replace("\\\n", "")
 ALONE, *TWO_MACHINES = map(shlex.split, re.findall("^vllm (serve .*)", PAGE, re.MULTILINE))
 
 
@@ -48,11 +48,16 @@ def server(arguments, log):
         process.wait()
 
 
-def test_one_machine(tmp_path):
-    model, prompt, log = ALONE[1], "The three largest planets are", tmp_path / "log"
+def test_one_machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_LOG_STATS_INTERVAL", "0.05")
+    model, log = ALONE[1], tmp_path / "log"
+    prompt = "Eight planets go round the Sun, and they differ a great deal in size. The largest are"
     with server(ALONE, log) as url:
         request = {"model": model, "prompt": prompt, "max_tokens": 5, "temperature": 0}
         reply = requests.post(f"{url}/v1/completions", json=request, timeout=300).json()
+        requests.post(f"{url}/v1/completions", json=request | {"prompt": [prompt] * 2}, timeout=300)
+    saved = re.findall(r"KV reads saved by shared prefixes: ([\d.]+)%", log.read_text())
+    assert float(saved[0]) == 0 < max(map(float, saved)) < 50
     assert "Using kvgrove" in log.read_text()
 
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -66,6 +71,6 @@ def test_the_commands_for_two_machines_parse():
     ServeSubcommand().subparser_init(parser.add_subparsers())
     found = [parser.parse_args(arguments) for arguments in TWO_MACHINES]
     assert [(a.attention_backend, a.node_rank, a.headless) for a in found] == [
-        ("CUSTOM", 0, False),
-        ("CUSTOM", 1, True),
+        ("KVGROVE", 0, False),
+        ("KVGROVE", 1, True),
     ]

@@ -7,9 +7,9 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from kvgrove.integrations.vllm.backend import KvgroveBuilder
+from kvgrove.integrations.vllm.planning import StepPlanner
 
-_build = KvgroveBuilder.build
+_plan, _replan = StepPlanner.plan, StepPlanner.replan
 
 
 def select_as_on_a_gpu(selected, attn_selector_config, num_heads=None):
@@ -26,24 +26,32 @@ class Worker(CPUWorker):
         with mock.patch.object(torch.ops._C, "init_cpu_memory_env", create=True):
             super().__init__(*args, **kwargs)
         type(current_platform).get_attn_backend_cls = staticmethod(select_as_on_a_gpu)
-        notes = self._notes = []
+        self._notes = []
 
-        def build(builder, common_prefix_len, batch, fast_build=False):
-            step = _build(builder, common_prefix_len, batch, fast_build)
-            notes.extend(
-                {
-                    **shape._asdict(),
-                    "block_table": batch.block_table_tensor.tolist(),
-                    "seq_lens": batch.seq_lens.tolist(),
-                    "query_start_loc": batch.query_start_loc.tolist(),
-                    "slot_mapping": batch.slot_mapping.tolist(),
-                    "tokens_saved": plan.stats.attended - plan.stats.distinct,
-                }
-                for shape, plan in step.plans.items()
-            )
+        def plan(planner, batch, count=None):
+            step = _plan(planner, batch, count)
+            self._note(step, slot_mapping=batch.slot_mapping.tolist())
             return step
 
-        KvgroveBuilder.build = build
+        def replan(planner, step):
+            _replan(planner, step)
+            self._note(step, replanned=True)
+
+        StepPlanner.plan, StepPlanner.replan = plan, replan
+
+    def _note(self, step, **more):
+        self._notes.extend(
+            {
+                **shape._asdict(),
+                "block_table": step.rows.table.tolist(),
+                "seq_lens": step.rows.seq_lens.tolist(),
+                "query_start_loc": step.rows.starts.tolist(),
+                "causal": step.causal,
+                "tokens_saved": plan.stats.attended - plan.stats.distinct,
+                **more,
+            }
+            for shape, plan in step.plans.items()
+        )
 
     def notes(self):
         """One for each plan made so far."""

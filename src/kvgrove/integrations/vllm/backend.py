@@ -1,39 +1,33 @@
-"""The three classes that vLLM asks of a backend. What they do not declare, vLLM refuses."""
+"""The three classes that vLLM asks of the backend KVGROVE."""
 
 from typing import Any, ClassVar
 
 import torch
-from vllm import envs
-from vllm.config import VllmConfig, get_layers_from_vllm_config
-from vllm.logger import init_logger
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.platforms import current_platform
-from vllm.platforms.interface import DeviceCapability
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.v1.attention.backend import (
-    AttentionBackend,
     AttentionCGSupport,
     AttentionImpl,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
-    MultipleOf,
+    max_decode_query_len,
 )
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from kvgrove import __version__
-from kvgrove.attn.plan.limits import MAX_HEAD_DIM
-from kvgrove.cache.fp8 import FORMATS
-from kvgrove.integrations.vllm.layer import AttentionLayer, PlanMetadata
-from kvgrove.integrations.vllm.planning import StepPlanner
-from kvgrove.runtime.checks import FLOAT_DTYPES
-
-_logger = init_logger("vllm.kvgrove")  # vLLM prints only the loggers below its own
+from kvgrove.attn.plan.limits import MAX_HEAD_DIM, widest_values
+from kvgrove.integrations.vllm.layer import CACHE_DTYPES, AttentionLayer, PlanMetadata
+from kvgrove.integrations.vllm.support import CommonBackend, make_planner
 
 
 class KvgroveImpl(AttentionLayer, AttentionImpl):
-    pass
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config = get_current_vllm_config_or_none()
+        KvgroveBackend.check_layer(self.head_size, self.kv_cache_dtype, config)
 
 
 class KvgroveBuilder(AttentionMetadataBuilder):
+    supports_draft_decode_metadata_update = True
+
     def __init__(
         self,
         kv_cache_spec: AttentionSpec,
@@ -42,29 +36,24 @@ class KvgroveBuilder(AttentionMetadataBuilder):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layers = get_layers_from_vllm_config(vllm_config, AttentionLayerBase, layer_names)
-        rows = vllm_config.scheduler_config.max_num_seqs
-        tokens = vllm_config.scheduler_config.max_num_batched_tokens
-        length = vllm_config.model_config.max_model_len
-        if chunk := getattr(layers[layer_names[0]], "attention_chunk_size", None):
-            # vLLM gives a request a row for each chunk that its queries touch.
-            rows, length = 2 * rows + tokens // chunk, chunk
-        self._planner = StepPlanner(
-            (layer.impl for layer in layers.values()),
-            max_rows=rows,
-            max_query_tokens=tokens,
-            max_seq_len=length,
-            block_size=kv_cache_spec.block_size,
-            deterministic=envs.VLLM_BATCH_INVARIANT,
-            device=device,
-        )
-        _logger.info_once("Using kvgrove %s for attention.", __version__)
+        self._planner = make_planner(kv_cache_spec, layer_names, vllm_config, device, mla=False)
 
     @classmethod
     def get_cudagraph_support(
         cls, vllm_config: VllmConfig, kv_cache_spec: AttentionSpec
     ) -> AttentionCGSupport:
+        """A step with an image has plans of its own, so then full graphs may hold no prefill."""
+        if vllm_config.model_config.is_mm_prefix_lm:
+            return AttentionCGSupport.UNIFORM_BATCH
         return AttentionCGSupport.ALWAYS
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(
+        cls, vllm_config: VllmConfig, kv_cache_spec: AttentionSpec
+    ) -> int | None:
+        support = cls.get_cudagraph_support(vllm_config, kv_cache_spec)
+        decodes_only = support is AttentionCGSupport.UNIFORM_BATCH
+        return max_decode_query_len(vllm_config) if decodes_only else None
 
     def build(
         self,
@@ -74,15 +63,17 @@ class KvgroveBuilder(AttentionMetadataBuilder):
     ) -> PlanMetadata:
         return self._planner.plan(common_attn_metadata)
 
+    def update_draft_decode_metadata(self, metadata: PlanMetadata) -> None:
+        self._planner.replan(metadata)
 
-class KvgroveBackend(AttentionBackend):
-    supported_dtypes: ClassVar = list(FLOAT_DTYPES)
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FORMATS]
+
+class KvgroveBackend(CommonBackend):
+    supported_kv_cache_dtypes: ClassVar = CACHE_DTYPES
     forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_name() -> str:
-        return "CUSTOM"
+        return "KVGROVE"
 
     @staticmethod
     def get_impl_cls() -> type[KvgroveImpl]:
@@ -92,21 +83,13 @@ class KvgroveBackend(AttentionBackend):
     def get_builder_cls() -> type[KvgroveBuilder]:
         return KvgroveBuilder
 
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
-        return [MultipleOf(16)]
-
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return head_size <= MAX_HEAD_DIM
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
-        return max(head_size, head_size_v) <= MAX_HEAD_DIM
-
-    @classmethod
-    def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
-        return bool(capability.major >= 8)
+        return head_size <= MAX_HEAD_DIM and head_size_v <= widest_values(head_size)
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
@@ -117,19 +100,9 @@ class KvgroveBackend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_per_head_quant_scales(cls) -> bool:
         return True
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_combination(
-        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *others: Any
-    ) -> str | None:
-        if current_platform.is_rocm():
-            return "ROCm not supported"
-        if kv_cache_dtype in ("float16", "bfloat16") and dtype != getattr(torch, kv_cache_dtype):
-            return f"a {kv_cache_dtype} cache for a {dtype} model not supported"
-        return None

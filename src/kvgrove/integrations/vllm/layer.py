@@ -1,6 +1,7 @@
 """One layer's part of a step, with the signatures of vLLM's `AttentionImpl`. It needs no vLLM."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,9 @@ from kvgrove.attn.ops import attention
 from kvgrove.attn.plan.plan import Plan
 from kvgrove.cache.fp8 import FORMATS
 from kvgrove.cache.tokens import reshape_and_cache_flash
+from kvgrove.integrations.vllm.refusals import OTHER_CACHE_DTYPE, unsupported
+
+CACHE_DTYPES = ["auto", "float16", "bfloat16", *FORMATS]
 
 
 class PlanShape(NamedTuple):
@@ -21,9 +25,27 @@ class PlanShape(NamedTuple):
     window: int | None
 
 
+class Rows(NamedTuple):
+    """What a step was planned from: views of vLLM's buffers, which a drafter advances in place."""
+
+    table: Tensor
+    seq_lens: Tensor
+    starts: Tensor  # of each row's queries, and their end
+
+
+class SpanPlans(NamedTuple):
+    """For the queries that see ahead to the end of an image: see `spans.py`."""
+
+    plans: dict[PlanShape, Plan]
+    tokens: Tensor
+
+
 @dataclass  # vLLM's wrappers copy its fields, and add their own
 class PlanMetadata:
     plans: dict[PlanShape, Plan]
+    rows: Rows
+    causal: bool
+    spans: SpanPlans | None = None
 
 
 class AttentionLayer:
@@ -48,6 +70,8 @@ class AttentionLayer:
             raise unsupported("ALiBi")
         if attn_type != "decoder":
             raise unsupported(f"{attn_type} attention")
+        if kv_cache_dtype not in CACHE_DTYPES:
+            raise unsupported(f"the cache dtype {kv_cache_dtype}", OTHER_CACHE_DTYPE)
         if others:
             raise unsupported(", ".join(others))
         self.num_heads = num_heads
@@ -85,31 +109,27 @@ class AttentionLayer:
             raise unsupported("fused output quantization")
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet
             return output.zero_()
-        k_cache, v_cache = self._split(kv_cache)
-        k_scale, v_scale = self._scales(layer)
-        return attention(
-            query,
-            k_cache,
-            v_cache,
-            attn_metadata.plans[self.shape],
-            self.scale,
+        caches, (k_scale, v_scale) = self._split(kv_cache), self._scales(layer)
+        attend = partial(
+            attention,
+            scale=self.scale,
             softcap=self.logits_soft_cap,
             sinks=self.sinks,
             k_scale=k_scale,
             v_scale=v_scale,
-            out=output,
         )
+        attend(query, *caches, attn_metadata.plans[self.shape], out=output)
+        if (spans := attn_metadata.spans) and layer.use_mm_prefix:
+            output[spans.tokens] = attend(query[spans.tokens], *caches, spans.plans[self.shape])
+        return output
 
-    def _split(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
+    def _split(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """K and V. Keeping these views would keep alive the trial caches that vLLM discards."""
         if self._fp8:
             kv_cache = kv_cache.view(self._fp8)
-        return torch.tensor_split(kv_cache.transpose(1, 2), (self.head_size,), -1)
+        k_cache, v_cache = torch.tensor_split(kv_cache.transpose(1, 2), (self.head_size,), -1)
+        return k_cache, v_cache
 
     def _scales(self, layer: Any) -> tuple[Tensor | None, Tensor | None]:
         """Despite their underscores, both belong to the protocol of vLLM's own layer."""
         return (layer._k_scale, layer._v_scale) if self._fp8 else (None, None)
-
-
-def unsupported(feature: str) -> ValueError:
-    return ValueError(f"kvgrove does not support {feature}; choose another --attention-backend")

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+from vllm.distributed import cleanup_dist_env_and_memory
+
+from kvgrove.bench import vllm as bench
+from kvgrove.cli import main
+from kvgrove.integrations.vllm.backend import KvgroveImpl
+from tests.vllm.engines import ON_A_CPU, skip_inspection
+from tests.vllm.models import save_model
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """The engines start in this process. No backend but kvgrove's runs on a CPU."""
+
+    def here(function, *args):
+        try:
+            return function(*args)
+        finally:
+            cleanup_dist_env_and_memory()
+
+    monkeypatch.setattr(bench, "in_new_process", here)
+    monkeypatch.setattr(bench, "_CHECK", bench.Workload(16, 2, 3, 1, 2))
+    monkeypatch.setitem(bench.WORKLOADS, "math", bench.Workload(0, 1, 20, 2, 1))
+    skip_inspection(model := save_model("plain", tmp_path / "model"))
+    options = "--workload math --workload agents --baseline CUSTOM --repeats 1"
+
+    def run(*more):
+        with pytest.raises(SystemExit) as stop:
+            main(
+                [
+                    "bench",
+                    "vllm",
+                    model,
+                    *options.split(),
+                    "--vllm-args",
+                    json.dumps(ON_A_CPU),
+                    *more,
+                ]
+            )
+        return stop.value.code
+
+    return run
+
+
+def test_it_times_what_the_context_holds(command, tmp_path, capsys):
+    assert command("--json", str(tmp_path / "figures.json")) == 0
+    out = capsys.readouterr().out
+    figures = json.loads((tmp_path / "figures.json").read_text())["results"]
+    assert list(figures) == ["math"]
+    speedup = figures["math"]["baseline_seconds"] / figures["math"]["seconds"]
+    assert "KVGROVE, s" in out
+    assert f"{speedup:.2f}x" in out
+    assert "agents is left out: it needs a context of 16,576 tokens." in out
+
+
+def test_backends_that_disagree_are_not_timed(command, monkeypatch, capsys):
+    made, init = [], KvgroveImpl.__init__
+
+    def wrong_in_the_second_engine(impl, *args, **kwargs):
+        init(impl, *args, **kwargs)
+        made.append(impl)
+        impl.scale *= 1 if len(made) <= 2 else 2
+
+    monkeypatch.setattr(KvgroveImpl, "__init__", wrong_in_the_second_engine)
+    assert command() == 1
+    assert "kvgrove or CUSTOM is wrong, so it was not timed" in capsys.readouterr().err
