@@ -17,6 +17,10 @@ FAMILIES = sorted({*CAUSAL, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_
 COMMON = random_tokens(70)
 PROMPTS = [COMMON + random_tokens(5, 1), COMMON + random_tokens(11, 2), [7]]
 MOST_WEIGHTS = 40e6
+NEVER_REFUSED = {
+    *("llama", "mistral", "qwen3", "gemma3_text", "gemma3n_text", "gemma4_text", "gpt_oss"),
+    *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next", "qwen3_vl"),
+}
 
 SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
@@ -27,9 +31,11 @@ SIZES = {
     "shared_intermediate_size dense_intermediate_size expert_ffn_hidden_size",
     32: "kv_lora_rank q_lora_rank qk_head_dim",
     16: "head_dim global_head_dim qk_rope_head_dim qk_nope_head_dim v_head_dim kv_channels "
+    "linear_key_head_dim linear_value_head_dim "
     "swa_head_dim rotary_dim hidden_size_per_layer_input sliding_window attention_chunk_size",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads "
+    "linear_num_key_heads linear_num_value_heads "
     "swa_num_attention_heads num_hidden_layers n_layer n_layers num_layers decoder_layers depth",
     2: "num_key_value_heads num_global_key_value_heads swa_num_key_value_heads "
     "num_experts_per_tok moe_k moe_topk",
@@ -116,6 +122,8 @@ def test_it_is_right_or_refused(family):
     if not isinstance(single, str):
         assert logprob_errors(model, single).max() < 5e-4
     half = generate(model.bfloat16())
+    if family in NEVER_REFUSED:
+        assert [each for each in (single, half) if isinstance(each, str)] == []
     if isinstance(single, str):
         assert isinstance(half, str), f"bfloat16 hides this: {single}"
         pytest.skip(f"{family} is refused: {single:.200}")
