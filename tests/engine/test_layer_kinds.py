@@ -14,7 +14,6 @@ from kvgrove.engine.states import step
 from tests.engine.jobs import test_beams, test_scoring
 from tests.tiny import (
     HYBRIDS,
-    VOCAB,
     count_tokens,
     holds_nothing,
     logprob_errors,
@@ -28,7 +27,7 @@ PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 KINDS = ["qwen3_5_text", "gemma4_text", "mistral"]  # the last has only windows
 COMMON = random_tokens(70)
 PROMPTS = [COMMON + random_tokens(5, 1), [7], COMMON + random_tokens(11, 2)]
-PARAMS = sampled(n=3, max_tokens=12, logprobs=VOCAB)
+PARAMS = sampled(n=3, max_tokens=12, logprobs=20)
 
 model_of = cache(tiny_if_supported)
 
@@ -62,10 +61,10 @@ def test_chunks_forks_hits_and_preemption(family, place):
     model = tiny_if_supported(family).to(place)
     blocks = 22 if family in HYBRIDS else 15  # windows make more of theirs
     llm = engine(model, block_size=4, num_blocks=blocks, max_num_batched_tokens=30)
-    generate(model, llm, PROMPTS[0], sampled(n=7, max_tokens=13, logprobs=VOCAB))
+    generate(model, llm, PROMPTS[0], sampled(n=7, max_tokens=13, logprobs=20))
     assert llm.stats.preemptions > 0
     llm.reset_prefix_cache()
-    results = generate(model, llm, params=sampled(n=2, max_tokens=3, logprobs=VOCAB))
+    results = generate(model, llm, params=sampled(n=2, max_tokens=3, logprobs=20))
     assert results[2].num_cached_tokens == 68
     test_scoring.check(model, llm.score(COMMON, [[1, 2, 3], [1, 2, 4, 5], [6, 7]]), tolerance=1e-4)
 
@@ -82,7 +81,7 @@ def test_chunks_forks_hits_and_preemption(family, place):
 def test_no_limit_changes_the_results(family, spare_blocks, **limits):
     model = model_of(family)
     llm = engine(model, num_blocks=-(-85 // limits["block_size"]) + spare_blocks, **limits)
-    generate(model, llm, params=sampled(n=3, max_tokens=5, logprobs=VOCAB))
+    generate(model, llm, params=sampled(n=3, max_tokens=5, logprobs=20))
     texts = [[1] * 11, [1] * 9 + [2, 2], [1, 2, 3], [3, 3]]
     test_scoring.check(model, llm.score([COMMON, COMMON[:67]], [texts] * 2), tolerance=1e-4)
     assert holds_nothing(llm)
@@ -92,7 +91,7 @@ def test_no_limit_changes_the_results(family, spare_blocks, **limits):
 def test_windows_are_preempted_and_hold_more_than_their_blocks(family):
     model = model_of(family)
     llm = engine(model, block_size=4, num_blocks=12 if family == "gemma3_text" else 10)
-    generate(model, llm, [COMMON[:60], COMMON[3:50]], sampled(n=5, max_tokens=16, logprobs=VOCAB))
+    generate(model, llm, [COMMON[:60], COMMON[3:50]], sampled(n=5, max_tokens=16, logprobs=20))
     assert llm.stats.preemptions > 0
     with pytest.raises(ValueError, match="cache"):
         kg.LLM(model, block_size=4, num_blocks=2).generate(COMMON)
@@ -160,7 +159,7 @@ def test_steps_that_are_padded_and_rehearsed_for_graphs(family, monkeypatch):
     monkeypatch.setattr(DecodeGraphs, "_capture", capture)
     llm = engine(model := model_of(family), max_num_seqs=12)
     llm._engine.runner.graphs = graphs = DecodeGraphs(12)
-    generate(model, llm, params=[sampled(n=3, max_tokens=n, logprobs=VOCAB) for n in (4, 9, 14)])
+    generate(model, llm, params=[sampled(n=3, max_tokens=n, logprobs=20) for n in (4, 9, 14)])
     assert {12, 8, 4} <= set(graphs._replays)
 
 
