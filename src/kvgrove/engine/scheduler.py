@@ -235,10 +235,9 @@ class Scheduler:
         states.keep_at(sequence, [branch.shared for branch in sample.branches])
         if not sample.shared:
             ours = self._keys(sample.request)
-            others = [
-                each.request for each in islice(self._waiting, _LOOK_AHEAD) if not each.shared
-            ]
-            states.save_at(sequence, {_common_length(ours, self._keys(each)) for each in others})
+            waiting = islice(self._waiting, _LOOK_AHEAD)
+            others = [self._keys(each.request) for each in waiting if not each.shared]
+            states.save_at(sequence, {_common_length(ours, theirs) for theirs in others})
 
     def _admit(self, sample: Sample, rows: int) -> CachedSequence | None:
         cache, request = self.cache, sample.request

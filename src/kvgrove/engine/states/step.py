@@ -38,9 +38,8 @@ class StateStep(NamedTuple):
         if single:
             outs.append(convolve(states, *self._slots(0, single), x[:single], weight, bias, None))
         if self.longer:
-            outs.append(
-                convolve(states, *self._slots(single), x[single:], weight, bias, self.longer)
-            )
+            rest = (*self._slots(single), x[single:])
+            outs.append(convolve(states, *rest, weight, bias, self.longer))
         return _joined(outs)
 
     def delta_rule(self, states: Tensor, *tokens: Tensor) -> Tensor:
@@ -52,10 +51,8 @@ class StateStep(NamedTuple):
         if single:
             outs.append(advance(states, *self._slots(0, single), *(x[:single] for x in tokens)))
         if self.longer:
-            (sources, targets), (q, k, v, g, beta) = (
-                self._slots(single),
-                (x[single:] for x in tokens),
-            )
+            sources, targets = self._slots(single)
+            q, k, v, g, beta = (x[single:] for x in tokens)
             out, states[targets] = gated_delta_rule(q, k, v, g, beta, self.longer, states[sources])
             outs.append(out)
         return _joined(outs)
