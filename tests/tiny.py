@@ -56,7 +56,7 @@ HYBRIDS = {
     "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
     | {"conv_bias": True},
 }
-_SHARED = {
+SHARED_KV = {
     **{"num_hidden_layers": 6, "num_kv_shared_layers": 2, "sliding_window": 8, "head_dim": 16},
     **{"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8},
     "layer_types": ["sliding_attention"] * 3 + ["full_attention", *_MIXED["layer_types"]],
@@ -69,8 +69,10 @@ FAMILIES = {
     "mistral": {"sliding_window": 8},
     "gemma2": _MIXED | {"head_dim": 16, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
     "gemma3_text": _MIXED | {"head_dim": 16, "query_pre_attn_scalar": 9},
-    "gemma3n_text": _SHARED | {"laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 6},
-    "gemma4_text": _SHARED | {"global_head_dim": 32},
+    "gemma3n_text": _MIXED
+    | {"head_dim": 16, "vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8}
+    | {"num_kv_shared_layers": 0, "laurel_rank": 4, "activation_sparsity_pattern": [0.0, 0.0]},
+    "gemma4_text": SHARED_KV | {"global_head_dim": 32},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": _YARN | _SHORT},

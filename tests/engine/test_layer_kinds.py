@@ -14,6 +14,7 @@ from kvgrove.engine.states import step
 from tests.engine.jobs import test_beams, test_scoring
 from tests.tiny import (
     HYBRIDS,
+    SHARED_KV,
     count_tokens,
     holds_nothing,
     logprob_errors,
@@ -28,8 +29,14 @@ KINDS = ["qwen3_5_text", "gemma4_text", "mistral"]  # the last has only windows
 COMMON = random_tokens(70)
 PROMPTS = [COMMON + random_tokens(5, 1), [7], COMMON + random_tokens(11, 2)]
 PARAMS = sampled(n=3, max_tokens=12, logprobs=20)
+CHANGES = {"gemma3n_text": SHARED_KV | {"activation_sparsity_pattern": [0.0] * 6}}
 
-model_of = cache(tiny_if_supported)
+
+def build(family):
+    return tiny_if_supported(family, **CHANGES.get(family, {}))
+
+
+model_of = cache(build)
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +65,7 @@ def generate(model, llm, prompts=PROMPTS, params=PARAMS):
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("family", [*HYBRIDS, "gemma4_text", "gemma3n_text"])
 def test_chunks_forks_hits_and_preemption(family, place):
-    model = tiny_if_supported(family).to(place)
+    model = build(family).to(place)
     blocks = 22 if family in HYBRIDS else 15  # windows make more of theirs
     llm = engine(model, block_size=4, num_blocks=blocks, max_num_batched_tokens=30)
     generate(model, llm, PROMPTS[0], sampled(n=7, max_tokens=13, logprobs=20))
@@ -167,7 +174,7 @@ def test_steps_that_are_padded_and_rehearsed_for_graphs(family, monkeypatch):
 @pytest.mark.filterwarnings("error:this model waits")
 @pytest.mark.parametrize("family", [*KINDS, "lfm2"])
 def test_decode_steps_are_captured(family):
-    model = tiny_if_supported(family).cuda()
+    model = build(family).cuda()
     counts = count_tokens(llm := engine(model))
     for _ in range(2):
         counts.clear()
