@@ -25,9 +25,10 @@ test-eval: .venv/eval/ready
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/eval $(BIN)/pytest -q \
 		tests/integrations/test_lm_eval.py tests/cli/test_evaluate.py
 
+# Four processes import TRL, which takes each 20 seconds unless the bytecode is kept.
 test-trl: .venv/trl/ready
-	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/trl/site-packages $(BIN)/pytest -q -n 2 \
-		--dist loadfile tests/trl
+	PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(CURDIR)/.venv/trl/bytecode OMP_NUM_THREADS=1 \
+		PYTHONPATH=$(CURDIR)/.venv/trl/site-packages $(BIN)/pytest -q tests/trl
 
 test-families: .venv/ready
 	$(BIN)/pytest -q -rsp -n auto --maxprocesses 4 tests/every_family.py

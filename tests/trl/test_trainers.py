@@ -1,5 +1,8 @@
 """Given the same completions, each trainer's losses and weights are those of TRL's own."""
 
+import importlib
+import sys
+
 import pytest
 import torch
 import transformers
@@ -202,3 +205,9 @@ def test_rows_that_are_split_over_ranks_are_refused(build, monkeypatch, name):
     monkeypatch.setattr(transformers.Trainer, "__init__", as_on_two_gpus)
     with pytest.raises(ValueError, match=f"{name}=2 in parallelism_config"):
         build("DPO")
+
+
+def test_without_trl_the_import_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", None)
+    with pytest.raises(ValueError, match=r"needs trl: pip install .*\[trl\]"):
+        importlib.reload(sys.modules["kvgrove.integrations.trl"])
