@@ -68,6 +68,13 @@ def test_rows_stay_where_the_loss_depends_on_their_micro_batch(build, options):
     build.beside_trl(max_steps=2, **options)
 
 
+def test_a_model_with_recurrent_layers(build, tmp_path):
+    trainer = build(given={"model": save_tiny(tmp_path / "hybrid", "qwen3_5_text")}, max_steps=2)
+    trainer.train()
+    assert saved(trainer) > 0.6
+    assert max(logged(trainer, GAP)) < 1e-4
+
+
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
 def test_experts_and_their_auxiliary_loss(build, tmp_path, kind):
     model = {"model": save_tiny(tmp_path / "experts", "qwen3_moe")}
