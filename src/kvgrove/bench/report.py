@@ -6,7 +6,8 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,6 +62,17 @@ def check_plot_output(path: Path | None) -> None:
     require("matplotlib", "a plot")
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise ValueError(f"a plot's name must end in {', '.join(_PLOT_SUFFIXES)}, got {path}")
+
+
+@contextmanager
+def recording(path: Path | None, machine: Row, settings: Row) -> Iterator[dict[str, Any]]:
+    """Figures to fill in. They are saved to `path` even if a later measurement fails."""
+    figures: dict[str, Any] = {}
+    try:
+        yield figures
+    finally:
+        if path and figures:
+            write_json(path, {"machine": machine, "settings": settings, "results": figures})
 
 
 def write_json(path: Path, document: object) -> None:

@@ -9,6 +9,7 @@ from kvgrove.cli import bench_cache, bench_rope
 from kvgrove.cli.attention import bench_attention
 from kvgrove.cli.bench_generate import bench_generate
 from kvgrove.cli.bench_score import bench_score
+from kvgrove.cli.bench_train import bench_train
 from kvgrove.cli.bench_vllm import bench_vllm
 from kvgrove.cli.cost_model import bench_cost_model
 from kvgrove.cli.evaluate import PASS_ARGUMENTS, evaluate
@@ -38,6 +39,7 @@ bench.command("attention")(bench_attention)
 bench.command("cost-model")(bench_cost_model)
 bench.command("generate")(bench_generate)
 bench.command("score")(bench_score)
+bench.command("train")(bench_train)
 bench.command("vllm")(bench_vllm)
 bench.command(cls=NumberListCommand)(pool)
 app.command(cls=NumberListCommand)(replay)

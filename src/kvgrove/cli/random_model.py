@@ -1,7 +1,7 @@
 """The model with random weights that `bench generate` and `bench score` time, and its options."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -67,18 +67,8 @@ class RandomModel:
     def describe(self) -> None:
         say(", ".join(f"{key}: {value}" for key, value in (self._machine | self.settings).items()))
 
-    @contextmanager
-    def recording(self, path: Path | None, **settings: Any) -> Iterator[dict[str, Any]]:
-        """Figures to fill in. They are saved to `path` even if a later measurement fails."""
-        figures: dict[str, Any] = {}
-        try:
-            yield figures
-        finally:
-            if path and figures:
-                settings = self.settings | settings
-                report.write_json(
-                    path, {"machine": self._machine, "settings": settings, "results": figures}
-                )
+    def recording(self, path: Path | None, **settings: Any) -> AbstractContextManager[Any]:
+        return report.recording(path, self._machine, self.settings | settings)
 
     @contextmanager
     def built(self) -> Iterator[Any]:
@@ -86,11 +76,18 @@ class RandomModel:
 
         from kvgrove.bench.generate import random_llama, random_qwen3_5
 
-        device, dtype = self._device, options.torch_dtype(self.dtype)
-        try:
-            with torch.cuda.device(device if device.type == "cuda" else -1):
-                torch.manual_seed(self._seed)
-                build = random_llama if self._is_llama else random_qwen3_5
-                yield build(**self._sizes, dtype=dtype, device=device)
-        except torch.OutOfMemoryError:
-            raise ValueError(f"these sizes need more memory than {device} has") from None
+        with running_on(self._device):
+            torch.manual_seed(self._seed)
+            build = random_llama if self._is_llama else random_qwen3_5
+            yield build(**self._sizes, dtype=options.torch_dtype(self.dtype), device=self._device)
+
+
+@contextmanager
+def running_on(device: "torch.device") -> Iterator[None]:
+    import torch
+
+    try:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            yield
+    except torch.OutOfMemoryError:
+        raise ValueError(f"these sizes need more memory than {device} has") from None

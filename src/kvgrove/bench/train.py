@@ -1,0 +1,179 @@
+"""Times training on groups of samples: finding the tree, attention, and a model's whole pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from kvgrove.bench.measure import Bench, require_same
+from kvgrove.blocks.arrays import Ids
+from kvgrove.runtime.backend import CPU
+from kvgrove.runtime.timing import wall_time
+from kvgrove.training.sharing import share_prefixes
+from kvgrove.tree.attention import tree_attention
+from kvgrove.tree.layout import ENDS
+from kvgrove.tree.packing import PrefixTree, pack_tree
+
+Figures = dict[str, dict[str, float]]  # by contender
+
+_HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128  # of attention alone: Llama-3.1-8B's
+_ULPS = {"attention": 8, "pass": 32}  # allowed, as a share of the largest value
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Prompts, each with its samples."""
+
+    prompts: int
+    prompt_tokens: int
+    samples: int
+    sample_tokens: int
+
+    def __str__(self) -> str:
+        samples = f"{self.samples} x {self.sample_tokens:,}"
+        return f"{self.prompts} x ({self.prompt_tokens:,} + {samples}) tokens"
+
+    def draw(self, vocab_size: int, seed: int) -> Ids:
+        """[rows, length]. They share their prompts, and nothing by chance."""
+        random, count = np.random.default_rng(seed), self.prompts * self.samples
+        prompts = random.integers(vocab_size, size=(self.prompts, self.prompt_tokens))
+        samples = random.integers(vocab_size, size=(count, self.sample_tokens))
+        prompts[:, :1], samples[:, 0] = np.arange(self.prompts)[:, None], np.arange(count)
+        return np.hstack([prompts.repeat(self.samples, 0), samples])
+
+
+WORKLOADS = {  # each packs into 32,768 tokens
+    "long-prompt": Groups(4, 4096, 16, 256),
+    "agents": Groups(1, 16_384, 16, 1024),
+    "code": Groups(4, 2048, 8, 768),
+    "math": Groups(2, 256, 8, 2016),
+    "unshared": Groups(4, 0, 1, 8192),
+}
+TOYS = {
+    name: Groups(each.prompts, each.prompt_tokens // 64, each.samples, -(-each.sample_tokens // 64))
+    for name, each in WORKLOADS.items()
+}
+
+
+def random_qwen(layers: int, vocab_size: int, bench: Bench) -> Any:
+    """Qwen2.5-1.5B's proportions: it has 28 layers and 151,936 tokens."""
+    kv_heads, heads = (2, 12) if bench.device.type == "cuda" else (1, 4)
+    config = transformers.Qwen2Config(
+        num_hidden_layers=layers,
+        hidden_size=heads * _HEAD_DIM,
+        intermediate_size=8960 * heads // 12,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        vocab_size=vocab_size,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(bench.generator.initial_seed())
+    with bench.device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=bench.dtype)
+
+
+def time_packing(rows: Ids, repeats: int) -> Figures:
+    return {"kvgrove": {"ms": wall_time(CPU, partial(pack_tree, rows), 1, repeats) / 1e3}}
+
+
+def time_attention(rows: Ids, bench: Bench, repeats: int) -> Figures:
+    """Forward and backward, beside each row whole and, on a GPU, FlexAttention on the tree."""
+    tree = pack_tree(rows, bench.device)
+    heads = _HEADS, _KV_HEADS, _KV_HEADS, _HEADS
+    packed = [bench.randn(len(tree), count, _HEAD_DIM) for count in heads]  # q, k, v and d_out
+    whole = torch.stack(tree.indices)
+    calls = {
+        "kvgrove": _with_backward(partial(tree_attention, tree=tree), packed),
+        "repeated": _with_backward(_causal, [each[whole] for each in packed]),
+    }
+    tolerance, ours = _ULPS["attention"] * _ulp(bench), calls["kvgrove"]()
+    for got, expected in zip(ours[:2], calls["repeated"](), strict=False):  # the output and dq
+        require_same("tree_attention", got[whole], expected, tolerance)
+    if bench.device.type == "cuda":  # FlexAttention has no backward pass on the CPU
+        calls["flex"] = _with_backward(_flex(tree), packed)
+        for got, expected in zip(ours, calls["flex"](), strict=True):
+            require_same("tree_attention", got, expected, tolerance)
+    return {
+        name: {"ms": wall_time(bench.device, call, 1, repeats) / 1e3}
+        for name, call in calls.items()
+    }
+
+
+def time_pass(model: Any, rows: Ids, bench: Bench, repeats: int) -> Figures:
+    """The layers' forward and backward, with gradient checkpointing, no head and no optimizer."""
+    backbone, ids = model.base_model.train(), torch.from_numpy(rows).to(bench.device)
+    backbone.gradient_checkpointing_enable({"use_reentrant": False})
+    d_states = bench.randn(backbone.config.hidden_size).expand(*ids.shape, -1)
+
+    def run() -> None:
+        backbone.zero_grad(set_to_none=False)
+        backbone(ids, use_cache=False).last_hidden_state.backward(d_states)
+
+    def gradient() -> Tensor:
+        run()
+        found: Tensor = backbone.layers[0].self_attn.v_proj.weight.grad.clone()
+        return found
+
+    expected = gradient()
+    unpatched = _time_and_memory(run, bench.device, repeats)
+    with share_prefixes(backbone):
+        require_same("share_prefixes", gradient(), expected, _ULPS["pass"] * _ulp(bench))
+        return {"kvgrove": _time_and_memory(run, bench.device, repeats), "unpatched": unpatched}
+
+
+def _time_and_memory(
+    run: Callable[[], None], device: torch.device, repeats: int
+) -> dict[str, float]:
+    """The memory is the peak beyond weights and gradients."""
+    if device.type != "cuda":
+        return {"ms": wall_time(device, run, 1, repeats) / 1e3}
+    torch.cuda.reset_peak_memory_stats(device)
+    held, took = torch.cuda.memory_allocated(device), wall_time(device, run, 1, repeats)
+    return {"ms": took / 1e3, "peak_gib": (torch.cuda.max_memory_allocated(device) - held) / 2**30}
+
+
+def _ulp(bench: Bench) -> float:
+    """Long sums in float32 lose more than their last bit."""
+    return max(torch.finfo(bench.dtype).eps / 2, 1e-5)
+
+
+def _with_backward(
+    attend: Callable[..., Tensor], tensors: list[Tensor]
+) -> Callable[[], list[Tensor]]:
+    inputs = [each.detach().requires_grad_() for each in tensors[:3]]
+
+    def call() -> list[Tensor]:
+        out = attend(*inputs)
+        return [out.detach(), *torch.autograd.grad(out, inputs, tensors[3])]
+
+    return call
+
+
+def _causal(*inputs: Tensor) -> Tensor:
+    q, k, v = (each.transpose(1, 2) for each in inputs)
+    return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+
+
+def _flex(tree: PrefixTree) -> Callable[..., Tensor]:
+    """Making its mask is not timed."""
+    ends, size = tree.links[ENDS].clone(), len(tree)
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key])
+
+    mask = torch.compile(create_block_mask)(sees, None, None, size, size, ends.device)
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+
+    def attend(*inputs: Tensor) -> Tensor:
+        q, k, v = (each.transpose(0, 1)[None] for each in inputs)
+        out: Tensor = compiled(q, k, v, block_mask=mask, enable_gqa=True)
+        return out[0].transpose(0, 1)
+
+    return attend
