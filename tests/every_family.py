@@ -11,6 +11,7 @@ from transformers.models.auto import modeling_auto
 
 import kvgrove as kg
 from tests.tiny import VOCAB, logprob_errors, random_tokens, sampled, stir
+from tests.training import batches
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 FAMILIES = sorted({*CAUSAL, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
@@ -134,3 +135,21 @@ def test_it_is_right_or_refused(family):
     exact = model.float()(tokens, use_cache=False).logits.log_softmax(2)
     rounding = (rounded.float().log_softmax(2) - exact).abs().amax(2)
     assert ours.median() < 3 * rounding.median()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_its_gradients_are_right_or_it_is_refused(family):
+    model = build_or_skip(family)
+    try:
+        kg.share_prefixes(model).remove()
+    except ValueError as error:
+        if family in NEVER_REFUSED or not str(error).startswith("cannot run"):
+            raise
+        pytest.skip(f"{family} is refused for training: {error!s:.200}")
+    expected = batches.outcome(model, batches.logits_alone(model))
+    with kg.share_prefixes(model) as handle:
+        got = batches.outcome(model, batches.logits_of(model, batches.padded(side="both")))
+        batches.logits_of(model.train(), batches.padded())  # dropout must be noticed in time
+    batches.assert_same(got, expected, 5e-4)
+    assert handle.stats.fallbacks.keys() <= {"attention has dropout"}
+    assert handle.stats.computed_tokens <= batches.DISTINCT + batches.TOKENS

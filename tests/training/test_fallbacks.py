@@ -34,7 +34,7 @@ def assert_falls_back(model, reason, **inputs):
             {"input_ids": torch.tensor([[1, *ROWS[0]], [1, 2, *ROWS[0][1:]]])},
         ),
         ("it uses a KV cache", {"use_cache": True}),
-        ("it has inputs_embeds", {"input_ids": None, "inputs_embeds": torch.ones(2, 5, 64)}),
+        ("it has no input_ids", {"input_ids": None, "inputs_embeds": torch.ones(2, 5, 64)}),
         ("it has output_attentions", {"output_attentions": True}),
         ("it has is_causal", {"is_causal": False}),
         ("attention_mask does more than mark padding", {"attention_mask": 1 + IDS % 2}),
@@ -77,6 +77,21 @@ def test_attention_dropout_while_training(family):
     assert handle.stats.computed_tokens == 25
 
 
+def test_padding_free_rows_stay_apart_on_the_models_own_path():
+    model = tiny("llama", attention_dropout=1e-9).train()
+    expected = logits_alone(model)
+    with kg.share_prefixes(model) as handle:
+        torch.testing.assert_close(logits_of(model, padding_free()), expected)
+    assert handle.stats.fallbacks == {"attention has dropout": 1}
+
+
+def test_a_replica_of_data_parallel():
+    model = tiny("llama")
+    expected, handle = model.model(IDS)[0], kg.share_prefixes(model)
+    assert torch.equal(model.model._replicate_for_data_parallel()(IDS)[0], expected)
+    assert handle.stats.fallbacks == {"it runs under DataParallel": 1}
+
+
 def test_other_dropout_draws_one_mask_for_a_shared_token():
     model = tiny("gpt2", attn_pdrop=0.0).train()
     kg.share_prefixes(model)
@@ -111,6 +126,7 @@ def test_rope_that_follows_the_longest_row(rope):
     [
         ("gpt2", padded(UNSHARED, "left")),
         ("mistral", padded(UNSHARED, "middle")),
+        ("qwen3_next", padded(UNSHARED, "left")),
         ("qwen3_next", padding_free(UNSHARED)),
     ],
 )
@@ -132,6 +148,21 @@ def test_a_row_has_the_same_result_however_little_is_shared(family, batch):
 def test_a_model_that_can_never_share_is_refused_by_name(family, changes, reason):
     with pytest.raises(ValueError, match=reason):
         kg.share_prefixes(tiny(family, **changes))
+
+
+def test_a_window_that_is_only_in_the_mask_is_refused_however_long():
+    backbone = tiny("phimoe", sliding_window=200, num_local_experts=2).model
+    with pytest.raises(ValueError, match="PhimoeModel: its mask has a window of 200"):
+        kg.share_prefixes(backbone)
+
+
+def test_a_model_without_its_weights_is_checked_at_its_first_call():
+    model = tiny("phimoe", sliding_window=200, num_local_experts=2)
+    weights = model.state_dict()
+    kg.share_prefixes(model.to("meta"))
+    model.to_empty(device="cpu").load_state_dict(weights)
+    with pytest.raises(ValueError, match="its mask has a window of 200"):
+        model(IDS)
 
 
 def test_prompt_tuning_is_refused():

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import kvgrove as kg
-from tests.tiny import FAMILIES, HYBRIDS, logprob_errors, sampled, stir, tiny
+from tests.tiny import FAMILIES, HYBRIDS, logprob_errors, sampled, stir, tiny, tiny_if_supported
 from tests.training.batches import (
     DISTINCT,
     ROWS,
@@ -45,7 +45,7 @@ def assert_shares(model, batch=None):
 
 @pytest.mark.parametrize("family", FAMILIES | HYBRIDS | MORE)
 def test_each_family_gives_the_logits_and_gradients_of_each_row_alone(family):
-    assert_shares(tiny(family, **MORE.get(family, {})).train())
+    assert_shares(tiny_if_supported(family, **MORE.get(family, {})).train())
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
@@ -121,9 +121,23 @@ def test_under_autocast_the_error_is_the_models_own():
         assert (got - exact[name]).norm() <= 2 * (own[name] - exact[name]).norm(), name
 
 
-def test_lora():
-    config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
-    assert_shares(stir(peft.get_peft_model(tiny("llama"), config)).train())
+def test_a_model_that_runs_only_under_autocast():
+    model = tiny("llama").bfloat16()
+    model.model.layers[0].input_layernorm.float()
+    handle = kg.share_prefixes(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, own = logits_of(model, padded()), logits_alone(model)
+    assert_same(outcome(model, ours), outcome(model, own), 0.05)
+    assert handle.stats.fallbacks.total() == len(ROWS)
+
+
+@pytest.mark.parametrize("options", [{}, {"layer_replication": [(0, 2), (1, 2)]}])
+def test_lora(options):
+    config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", **options)
+    model = stir(peft.get_peft_model(tiny("llama"), config)).train()
+    assert_shares(model)
+    results = kg.LLM(model, num_blocks=8).generate([ROWS[0]], sampled(logprobs=3))
+    assert logprob_errors(model, results).max() < 1e-4
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
@@ -145,6 +159,15 @@ def test_a_backbone_returns_hidden_states_in_the_shape_of_the_batch(family):
     with kg.share_prefixes(backbone) as handle:
         torch.testing.assert_close(backbone(ids, **options), expected)
     assert handle.stats.computed_tokens == 21
+
+
+def test_a_backbone_that_keeps_only_the_last_tokens_keeps_those_of_each_row():
+    model, batch = tiny("gemma4_text"), padded(side="left")
+    expected = model(**batch, logits_to_keep=2).logits
+    with kg.share_prefixes(model) as handle:
+        got = model(**batch, logits_to_keep=2).logits
+    assert_same({"logits": got}, {"logits": expected})
+    assert handle.stats.computed_tokens == DISTINCT
 
 
 def test_a_reward_model():

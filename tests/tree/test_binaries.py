@@ -12,7 +12,7 @@ from tests.offline import compile_launches
 
 
 def attend(gpu, calls, _):
-    with mock.patch("kvgrove.tree.launch.describe_gpu", lambda _: gpu):
+    with mock.patch("kvgrove.tree.launch.describe_gpu", return_value=gpu):
         for tokens, dim, dtype, options in calls:
             q, k, v = (torch.zeros(tokens, h, dim, dtype=dtype).requires_grad_() for h in (4, 2, 2))
             kg.tree_attention(q, k, v, kg.pack_tree([range(tokens)]), **options).sum().backward()

@@ -44,7 +44,10 @@ def clone(model: nn.Module, attention: str | None = None) -> Any:
             if getattr(each, name, False):
                 setattr(each, name, False)
     if attention is not None:
-        config._attn_implementation = attention
+        kinds = type(config), type(config.get_text_config())
+        for each in [*copies.values()]:  # peft gives the layers that it copies their own configs
+            if isinstance(each, kinds):
+                each._attn_implementation = attention
     return copies[id(model)]
 
 

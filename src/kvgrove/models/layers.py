@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,6 @@ from kvgrove.models.loading import unwrap
 from kvgrove.models.mixers import route_mixers
 from kvgrove.models.patches import describe_patches
 
-_NAME = "kvgrove_inspection"
 _MIXER_TYPES = {"linear_attention", "conv"}
 _LAYER_TYPES = {"full_attention", "sliding_attention", *_MIXER_TYPES}
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}  # among an attention's options
@@ -71,35 +70,55 @@ def refusing(model: nn.Module) -> Iterator[None]:
 
 def inspect_layers(model: nn.Module) -> list[Spec]:
     """What the model asks of a context, in call order. Raises if it needs more than that."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
     base = unwrap(model)
-    config = base.config.get_text_config()
-    if base.config.is_encoder_decoder or not base.can_generate():
+    if not base.can_generate():
         raise ValueError("it is not a decoder with a language-model head")
-    layer_types = list(getattr(config, "layer_types", None) or ())
+    check_config(base)
+    probe = clone(model, _Inspection.attention_name)
+    keep_latents(probe)
+    return inspect_forward(probe, probe, base.device)
+
+
+def check_config(model: Any) -> None:
+    """Refuse what shows without running the model."""
+    if model.config.is_encoder_decoder:
+        raise ValueError("it is not a decoder")
+    layer_types = _layer_types(model)
     if others := set(layer_types) - _LAYER_TYPES:
         raise ValueError(f"it has layers of type {' and '.join(sorted(others))}")
     # Hybrids seldom say that their attention can be replaced, so for them the counts decide.
-    if not base.is_backend_compatible() and _MIXER_TYPES.isdisjoint(layer_types):
+    if not model.is_backend_compatible() and not has_mixers(model):
         raise ValueError("transformers does not let its attention be replaced")
 
-    AttentionInterface.register(_NAME, _note_layer)
-    AttentionMaskInterface.register(_NAME, _labelled_mask)
+
+def has_mixers(model: Any) -> bool:
+    return not _MIXER_TYPES.isdisjoint(_layer_types(model))
+
+
+def inspect_forward(
+    model: nn.Module, forward: Callable[..., Any], device: torch.device
+) -> list[Spec]:
+    """`forward` must run `model` with the attention function that its `kvgrove_context` names."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_Inspection.attention_name, _note_layer)
+    AttentionMaskInterface.register(_Inspection.attention_name, _labelled_mask)
     route_mixers(model)
-    probe = clone(model, _NAME)
-    keep_latents(probe)
-    positions = torch.arange(_TOKENS, device=base.device)[None]
-    seen = _Inspection(probe)
-    with seen:
-        probe(
+    positions, seen = torch.arange(_TOKENS, device=device)[None], _Inspection()
+    with seen.following(model), seen:
+        forward(
             input_ids=torch.zeros_like(positions),
             position_ids=positions,
             use_cache=False,
             kvgrove_context=seen,
         )
-    _check_counts(seen, layer_types, config.num_hidden_layers)
+    base = unwrap(model)
+    _check_counts(seen, _layer_types(base), base.config.get_text_config().num_hidden_layers)
     return seen.layers
+
+
+def _layer_types(model: Any) -> list[str]:
+    return list(getattr(model.config.get_text_config(), "layer_types", None) or ())
 
 
 def _check_counts(seen: "_Inspection", layer_types: list[str], num_layers: int) -> None:
@@ -127,18 +146,28 @@ class _Inspection(TorchFunctionMode):
     Llama 4, say, whose queries are scaled from index 8,191 on.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    attention_name = "kvgrove_inspection"
+
+    def __init__(self) -> None:
         super().__init__()
         self.layers: list[Spec] = []
-        self.inputs: list[
-            tuple[Tensor, Tensor, int | None]
-        ] = []  # each attention's K, V and window
         self.mixers: set[nn.Module] = set()
         self.numbering: set[nn.Module] = set()
+        self._inputs: list[tuple[Tensor, Tensor, int | None]] = []  # K, V and the window
+        self._running: list[nn.Module] = []
+
+    @contextmanager
+    def following(self, model: nn.Module) -> Iterator[None]:
+        """Keeps track of the module that is running."""
         running = self._running = [model]
-        for module in model.modules():
-            module.register_forward_pre_hook(lambda module, args: running.append(module))
-            module.register_forward_hook(lambda module, args, output: running.remove(module))
+        with ExitStack() as hooks:
+            for module in model.modules():
+                for hook in (
+                    module.register_forward_pre_hook(lambda module, _: running.append(module)),
+                    module.register_forward_hook(lambda module, *_: running.remove(module)),
+                ):
+                    hooks.enter_context(hook)
+            yield
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -154,8 +183,8 @@ class _Inspection(TorchFunctionMode):
 
     def source_of(self, key: Tensor, value: Tensor, window: int | None) -> int | None:
         """Notes the next attention layer's inputs. Returns the first layer that had the same."""
-        same = [k is key and v is value and own == window for k, v, own in self.inputs]
-        self.inputs.append((key, value, window))
+        same = [k is key and v is value and own == window for k, v, own in self._inputs]
+        self._inputs.append((key, value, window))
         return same.index(True) if any(same) else None
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -24,6 +24,8 @@ KEYWORD = "kvgrove_context"
 class TreeContext:
     """For a batch of [lines, width] that is packed into T tokens."""
 
+    attention_name = "kvgrove_tree"
+
     def __init__(self, rows: BatchRows, layout: Layout, device: torch.device) -> None:
         self._rows, self._layout, self._device = rows, layout, device
         self._trees = {device: PrefixTree(rows.tokens, rows.offsets, layout, device)}
@@ -45,9 +47,11 @@ class TreeContext:
             self._trees[q.device] = PrefixTree(rows.tokens, rows.offsets, self._layout, q.device)
         return tree_attention(q, k, v, self._trees[q.device], **options)
 
+    @torch.compiler.disable
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._recurrence(x.device).convolve(x, weight, bias)
 
+    @torch.compiler.disable
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         return self._recurrence(q.device).delta_rule(q, k, v, g, beta)
 

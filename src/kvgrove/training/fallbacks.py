@@ -7,6 +7,7 @@ import numpy as np
 from torch import nn
 
 from kvgrove.blocks.arrays import Ids
+from kvgrove.models.layers import has_mixers
 from kvgrove.training.rows import BatchRows, CannotShare
 
 CACHE_NAMES = ("cache", "past_key_values")
@@ -31,21 +32,31 @@ def named_arguments(backbone: nn.Module) -> list[str]:
     return [each.name for each in parameters if each.kind is not Parameter.VAR_KEYWORD]
 
 
-def check_inputs(backbone: Any, inputs: dict[str, Any]) -> None:
-    """Keywords that the backbone does not name, such as a trainer's, are only passing through."""
-    config, data = backbone.config, {*named_arguments(backbone)} - _PACKED - _FOR_THE_HEAD
-    for name, value in ({"output_attentions": config.output_attentions} | inputs).items():
-        if name in TOKEN_TYPES and value is not None:
-            # Where there may be images, type 0 is text. In other models it adds a vector.
-            matters = not hasattr(config, "vision_config") or value.any()
-        elif name.startswith(("output_", "return_")):
-            matters = value and name not in _UNPACKED
-        else:
-            matters = name in data and not _is_setting(value)
-        if matters or (name == "is_causal" and value is False):
-            raise CannotShare(f"it has {name}")
+def check_call(backbone: Any, inputs: dict[str, Any]) -> None:
+    if uses_cache(inputs):
+        raise CannotShare("it uses a KV cache")
     if inputs.get("input_ids") is None:
         raise CannotShare("it has no input_ids")
+    if getattr(backbone, "_is_replica", False):  # which has no parameters to be checked by
+        raise CannotShare("it runs under DataParallel")
+
+
+def check_inputs(backbone: Any, inputs: dict[str, Any]) -> None:
+    """Keywords that the backbone does not name, such as a trainer's, are only passing through."""
+    others = {*named_arguments(backbone)} - _PACKED - _FOR_THE_HEAD
+    for name, value in ({"output_attentions": backbone.config.output_attentions} | inputs).items():
+        if value is not None and _needs_the_batch(backbone.config, name, value, others):
+            raise CannotShare(f"it has {name}")
+
+
+def _needs_the_batch(config: Any, name: str, value: Any, other_arguments: set[str]) -> bool:
+    if name in TOKEN_TYPES:  # where there may be images, 0 is text; elsewhere it adds a vector
+        return not hasattr(config, "vision_config") or bool(value.any())
+    if name.startswith(("output_", "return_")):
+        return bool(value) and name not in _UNPACKED
+    if name == "is_causal":
+        return not value
+    return name in other_arguments and not _is_setting(value)
 
 
 def _is_setting(value: Any) -> bool:
@@ -62,7 +73,7 @@ def check_modules(backbone: Any) -> None:
         if module.training and "neftune_noise_alpha" in vars(module):
             raise CannotShare("NEFTune's noise depends on the batch's width")
         for hook in module._forward_pre_hooks.values():
-            if "adapter_names" in getattr(hook, "keywords", ()):
+            if {"adapter_names", "alora_offsets"}.intersection(getattr(hook, "keywords", ())):
                 raise CannotShare("adapters are chosen by row")
 
 
@@ -85,18 +96,19 @@ def check_rotation(config: Any, rows: BatchRows) -> None:
             raise CannotShare("RoPE's frequencies differ between rows")
 
 
-def own_path_is_exact(config: Any, inputs: dict[str, Any], rows: BatchRows) -> bool:
+def own_path_is_exact(backbone: Any, inputs: dict[str, Any], rows: BatchRows) -> bool:
     """Whether it too gives the result of each row alone. If not, a batch is packed at any cost."""
-    if len(rows.offsets) - 1 > len(rows.is_token):  # padding-free
-        kinds = getattr(config, "layer_types", None) or ()
-        return "flash" in config._attn_implementation and not {"conv", "linear_attention"} & {
-            *kinds
-        }
-    starts = rows.is_token[:, 1:] & ~rows.is_token[:, :-1]
-    if (starts.sum(1) + rows.is_token[:, 0] > 1).any():  # padding inside a row
-        return False
-    is_rotary = bool(getattr(config, "rope_parameters", None))
-    return is_rotary or inputs.get("position_ids") is not None or not starts.any()
+    config = backbone.config.get_text_config()
+    if rows.is_padding_free:
+        return "flash" in config._attn_implementation and not has_mixers(backbone)
+    after_padding = (rows.is_token[:, 1:] & ~rows.is_token[:, :-1]).sum(1)  # [lines]
+    if not after_padding.any():
+        return True
+    has_gaps = (after_padding + rows.is_token[:, 0] > 1).any()
+    # Padding on the left shifts the positions, and a convolution's bias makes something of it.
+    is_relative = bool(getattr(config, "rope_parameters", None))
+    is_numbered = inputs.get("position_ids") is not None
+    return not has_gaps and (is_relative or is_numbered) and not has_mixers(backbone)
 
 
 def check_saving(config: Any, rows: BatchRows, depths: Ids) -> None:

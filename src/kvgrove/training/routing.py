@@ -14,39 +14,47 @@ from torch.utils.hooks import RemovableHandle
 from kvgrove.models.mixers import route_mixers
 from kvgrove.training.context import KEYWORD, TreeContext
 
-_NAME = "kvgrove_tree"
 _OWN = "kvgrove_own_config"
 
 
 def route_layers(backbone: nn.Module) -> list[RemovableHandle]:
     from transformers import AttentionInterface, PreTrainedConfig
 
-    AttentionInterface.register(_NAME, _attention)
+    AttentionInterface.register(TreeContext.attention_name, _attention)
     route_mixers(backbone)
     hooks = []
     for module in backbone.modules():
         has_config = isinstance(vars(module).get("config"), PreTrainedConfig)
         if has_config and getfullargspec(unwrap(type(module).forward)).varkw:
-            hooks.append(module.register_forward_pre_hook(enter, with_kwargs=True))
-            hooks.append(module.register_forward_hook(leave, always_call=True))
+            hooks.append(module.register_forward_pre_hook(_enter, with_kwargs=True))
+            hooks.append(module.register_forward_hook(_leave, always_call=True))
     return hooks
 
 
-def enter(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    leave(module)  # which Ctrl-C would have skipped
-    if isinstance(kwargs.get(KEYWORD), TreeContext):
-        module.config = _routed(module.config)
+def run_unhooked(backbone: Any, **inputs: Any) -> Any:
+    """The backbone's forward pass without the hooks on it, one of which may be the caller."""
+    try:
+        _enter(backbone, (), inputs)
+        return backbone.forward(**inputs)
+    finally:
+        _leave(backbone)
 
 
-def _routed(own: Any) -> Any:
+def _enter(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    _leave(module)  # which Ctrl-C would have skipped
+    if (context := kwargs.get(KEYWORD)) is not None:
+        module.config = _routed(module.config, context.attention_name)
+
+
+def _routed(own: Any, name: str) -> Any:
     config = copy(own)
-    vars(config).update({"_attn_implementation_internal": _NAME, _OWN: own})
+    vars(config).update({"_attn_implementation_internal": name, _OWN: own})
     if "text_config" in vars(own):  # by which a model that takes images makes its masks
-        vars(config)["text_config"] = _routed(own.text_config)
+        vars(config)["text_config"] = _routed(own.text_config, name)
     return config
 
 
-def leave(module: Any, *_: Any) -> None:
+def _leave(module: Any, *_: Any) -> None:
     if _OWN in vars(module.config):
         module.config = vars(module.config)[_OWN]
 

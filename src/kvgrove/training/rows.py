@@ -25,6 +25,10 @@ class BatchRows(NamedTuple):
     offsets: Ids  # [rows + 1]
 
     @property
+    def is_padding_free(self) -> bool:
+        return len(self.offsets) - 1 > len(self.is_token)
+
+    @property
     def keys(self) -> Ids:
         """[N]. Equal tokens at unequal positions have nothing to share."""
         return self.positions << 32 | self.tokens

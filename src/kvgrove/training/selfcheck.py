@@ -5,15 +5,17 @@ It runs on the caller's modules, not on a clone, since only they can gather shar
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvgrove.models.layers import inspect_forward
 from kvgrove.models.rounding import ATTEMPTS, NOISE_FACTOR, nudge_embeddings
-from kvgrove.training import routing
 from kvgrove.training.context import TreeContext
+from kvgrove.training.routing import run_unhooked
 from kvgrove.training.rows import read_rows
 from kvgrove.tree.layout import find_layout
 
@@ -21,19 +23,38 @@ _LENGTH = 16
 _SHARED = (_LENGTH, 6, 3, 0)  # how many tokens each row has in common with the first
 
 
-def check_hidden_states(backbone: Any, device: torch.device) -> None:
+def can_check_now(backbone: Any) -> bool:
+    """If not, the check waits for the first call. Of several ranks, some may lack the weights."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return False
+    try:
+        with _evaluating(backbone, device := backbone.device):
+            _own(backbone, torch.zeros(1, 2, dtype=torch.long, device=device)).cpu()
+    except Exception:  # it needs its weights, a GPU or autocast first
+        return False
+    return True
+
+
+def check_backbone(backbone: Any, device: torch.device) -> None:
+    """The inspection finds what no short trial would, such as a window that is only in the mask."""
+    with _evaluating(backbone, device):
+        inspect_forward(backbone, partial(run_unhooked, backbone), device)
+        _check_hidden_states(backbone, device)
+
+
+def _check_hidden_states(backbone: Any, device: torch.device) -> None:
     """Raise if any row is off, by the median of its tokens, in every attempt."""
-    least, vocabulary = torch.tensor(torch.inf), backbone.config.get_text_config().vocab_size
+    least = torch.tensor(torch.inf, device="cpu")
+    vocabulary = backbone.config.get_text_config().vocab_size
     for attempt in range(ATTEMPTS):
         random = np.random.default_rng(attempt)
         tokens = random.integers(vocabulary // 8, vocabulary // 2, (len(_SHARED), _LENGTH))
         for row, shared in zip(tokens, _SHARED, strict=True):
             row[:shared] = tokens[0, :shared]
         ids = torch.from_numpy(tokens).to(device)
-        with _evaluating(backbone, device):
-            got, expected = _packed(backbone, ids), _own(backbone, ids)
-            with nudge_embeddings(backbone):
-                noise = _distance(_own(backbone, ids), expected)
+        got, expected = _packed(backbone, ids), _own(backbone, ids)
+        with nudge_embeddings(backbone):
+            noise = _distance(_own(backbone, ids), expected)
         if not (errors := _distance(got, expected)).isfinite().all():
             raise ValueError(f"its hidden states are not finite in {expected.dtype}")
         least = least.minimum(errors / noise.clamp(min=1e-30))
@@ -44,13 +65,18 @@ def check_hidden_states(backbone: Any, device: torch.device) -> None:
 
 @contextmanager
 def _evaluating(backbone: Any, device: torch.device) -> Iterator[None]:
-    """Autocast is off, or it would keep casts of the weights that lead to no gradient."""
+    """Autocast must not keep these casts of the weights, which lead to no gradient."""
     training = [module for module in backbone.modules() if module.training]
     try:
         for module in training:
             module.training = False
         eager = torch.compiler.set_stance("force_eager")
-        with eager, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        is_cast = torch.is_autocast_enabled(device.type)
+        with (
+            eager,
+            torch.no_grad(),
+            torch.autocast(device.type, None, is_cast, cache_enabled=False),
+        ):
             yield
     finally:
         for module in training:
@@ -58,19 +84,14 @@ def _evaluating(backbone: Any, device: torch.device) -> Iterator[None]:
 
 
 def _own(backbone: Any, ids: Tensor) -> Tensor:
-    states: Tensor = backbone.forward(input_ids=ids, use_cache=False)[0]
+    states: Tensor = run_unhooked(backbone, input_ids=ids, use_cache=False)[0]
     return states
 
 
 def _packed(backbone: Any, ids: Tensor) -> Tensor:
     rows = read_rows({"input_ids": ids})
     context = TreeContext(rows, find_layout(rows.keys, rows.offsets), ids.device)
-    inputs = context.inputs()
-    try:
-        routing.enter(backbone, (), inputs)
-        return context.unpack(backbone.forward(**inputs)[0])
-    finally:
-        routing.leave(backbone)
+    return context.unpack(run_unhooked(backbone, **context.inputs())[0])
 
 
 def _distance(states: Tensor, expected: Tensor) -> Tensor:

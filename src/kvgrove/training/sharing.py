@@ -9,18 +9,20 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from kvgrove.models.adapters import check_adapters
-from kvgrove.models.layers import inspect_layers, refusing
+from kvgrove.models.layers import check_config, refusing
 from kvgrove.models.loading import unwrap
 from kvgrove.training import fallbacks
 from kvgrove.training.context import KEYWORD, TreeContext
 from kvgrove.training.outputs import check_cache, unpack_outputs, wanted_outputs
 from kvgrove.training.routing import route_layers
-from kvgrove.training.rows import ROW_MARKERS, CannotShare, count_tokens, read_rows
-from kvgrove.training.selfcheck import check_hidden_states
+from kvgrove.training.rows import ROW_MARKERS, BatchRows, CannotShare, count_tokens, read_rows
+from kvgrove.training.selfcheck import can_check_now, check_backbone
 from kvgrove.tree.layout import POSITIONS, find_layout
+
+_BY_COLUMN = {"attention_mask", "logits_to_keep", *ROW_MARKERS, *fallbacks.TOKEN_TYPES}
 
 
 @dataclass
@@ -30,6 +32,12 @@ class SharingStats:
     tokens: int = 0
     computed_tokens: int = 0
     fallbacks: Counter[str] = field(default_factory=Counter)  # calls on the model's own path
+
+    def count(self, tokens: int, computed_tokens: int, fallback: str | None = None) -> None:
+        self.tokens += tokens
+        self.computed_tokens += computed_tokens
+        if fallback:
+            self.fallbacks[fallback] += 1
 
 
 def share_prefixes(model: nn.Module) -> "Sharing":
@@ -47,8 +55,7 @@ def share_prefixes(model: nn.Module) -> "Sharing":
             return earlier
     with refusing(base):
         check_adapters(model)
-        if _holds_its_weights(base) and base.can_generate():
-            inspect_layers(base)
+        check_config(base)
         return Sharing(backbone)
 
 
@@ -64,12 +71,12 @@ class Sharing:
             backbone.register_forward_hook(self._unpack, with_kwargs=True, prepend=True),
         ]
         self._layer_hooks = route_layers(backbone)
-        if _can_run_now(backbone):
-            try:
+        try:
+            if can_check_now(backbone):
                 self._check(backbone, backbone.device)
-            except BaseException:
-                self.remove()
-                raise
+        except BaseException:
+            self.remove()
+            raise
 
     def remove(self) -> None:
         """Give the model its own forward pass back. A backward pass may still follow."""
@@ -103,37 +110,20 @@ class Sharing:
     def _pack_eagerly(self, backbone: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = dict(zip(fallbacks.named_arguments(backbone), args, strict=False)) | kwargs
         check_cache(inputs)
-        tokens = count_tokens(inputs)
+        tokens, rows = count_tokens(inputs), None
         try:
-            context = self._context(backbone, inputs)
+            fallbacks.check_call(backbone, inputs)
+            with refusing(backbone):  # on all ranks, whatever their rows
+                self._check(backbone, inputs["input_ids"].device)
+            rows = read_rows(inputs)
+            context = _packed(backbone, inputs, rows)
         except CannotShare as reason:
-            self.stats.fallbacks[str(reason)] += 1
-            context = None
-        self.stats.tokens += tokens
-        self.stats.computed_tokens += tokens if context is None else len(context)
-        if context is None:
-            return None
+            self.stats.count(tokens, tokens, str(reason))
+            # transformers keeps padding-free rows apart only if it makes no cache.
+            return ((), inputs | {"use_cache": False}) if rows and rows.is_padding_free else None
+        self.stats.count(tokens, len(context))
         self._passes.add(context)
-        per_token = {"attention_mask", *ROW_MARKERS, *fallbacks.TOKEN_TYPES}
-        return (), {k: v for k, v in inputs.items() if k not in per_token} | context.inputs()
-
-    def _context(self, backbone: Any, inputs: dict[str, Any]) -> TreeContext:
-        if fallbacks.uses_cache(inputs):
-            raise CannotShare("it uses a KV cache")
-        # Before anything that depends on the batch, so that all ranks gather weights alike.
-        given = (each for each in inputs.values() if isinstance(each, Tensor))
-        with refusing(backbone):
-            self._check(backbone, next(given, backbone).device)
-        fallbacks.check_inputs(backbone, inputs)
-        fallbacks.check_modules(backbone)
-        rows, config = read_rows(inputs), backbone.config.get_text_config()
-        fallbacks.check_rotation(config, rows)
-        layout = find_layout(rows.keys, rows.offsets)
-        if fallbacks.own_path_is_exact(config, inputs, rows):
-            fallbacks.check_saving(config, rows, layout.links[POSITIONS])
-        context = TreeContext(rows, layout, inputs["input_ids"].device)
-        context.wants_cache, context.wants_dict = wanted_outputs(backbone, inputs)
-        return context
+        return (), {k: v for k, v in inputs.items() if k not in _BY_COLUMN} | context.inputs()
 
     def _unpack(self, backbone: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         if not isinstance(context := kwargs.get(KEYWORD), TreeContext):
@@ -144,26 +134,23 @@ class Sharing:
         """Once for each device, dtype and attention function that the model runs with."""
         setting = device, backbone.dtype, backbone.config._attn_implementation
         if setting not in self._checked:
-            check_hidden_states(backbone, device)
+            check_backbone(backbone, device)
             self._checked.add(setting)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _packed(backbone: Any, inputs: dict[str, Any], rows: BatchRows) -> TreeContext:
+    config = backbone.config.get_text_config()
+    fallbacks.check_inputs(backbone, inputs)
+    fallbacks.check_modules(backbone)
+    fallbacks.check_rotation(config, rows)
+    layout = find_layout(rows.keys, rows.offsets)
+    if fallbacks.own_path_is_exact(backbone, inputs, rows):
+        fallbacks.check_saving(config, rows, layout.links[POSITIONS])
+    context = TreeContext(rows, layout, inputs["input_ids"].device)
+    context.wants_cache, context.wants_dict = wanted_outputs(backbone, inputs)
+    return context
+
+
+@torch.compiler.disable
 def _outside_graphs(function: Any, *args: Any) -> Any:
     return function(*args)
-
-
-def _holds_its_weights(model: nn.Module) -> bool:
-    shard_marks = ("placements", "ds_id", "_fsdp_flattened", "_is_flat_param")
-    return not any(
-        weight.is_meta or any(hasattr(weight, mark) for mark in shard_marks)
-        for weight in model.parameters()
-    )
-
-
-def _can_run_now(backbone: Any) -> bool:
-    """If not, the check waits for the first call. Of several ranks, some may lack the weights."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return False
-    needs_gpu = (backbone.config._attn_implementation or "eager") not in ("eager", "sdpa")
-    return _holds_its_weights(backbone) and (backbone.device.type == "cuda" or not needs_gpu)

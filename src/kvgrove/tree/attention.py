@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_float, check_int, check_tensor
+from kvgrove.runtime.gpu import describe_gpu
 from kvgrove.tree import reference
 from kvgrove.tree.arguments import LSE_ALIGNMENT, TreeArgs
 from kvgrove.tree.packing import PrefixTree
@@ -65,7 +66,7 @@ def _as_autocast_would(x: Tensor) -> Tensor:
 
 def _backend(q: Tensor, v: Tensor) -> ModuleType:
     fits = q.dtype in FLOAT_DTYPES and max(q.shape[2], v.shape[2]) * q.itemsize <= _WIDEST_HEAD
-    if len(q) and fits and uses_triton(q.device):
+    if len(q) and fits and uses_triton(q.device) and describe_gpu(q.device).capability >= 80:
         return import_module("kvgrove.tree.launch")
     return reference
 
