@@ -2,6 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
+# The tests start many processes, and each would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-install test-vllm test-eval test-trl test-families lint
 
 # Status 3 means that the model could not be downloaded.
@@ -25,10 +28,8 @@ test-eval: .venv/eval/ready
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/eval $(BIN)/pytest -q \
 		tests/integrations/test_lm_eval.py tests/cli/test_evaluate.py
 
-# Four processes import TRL, which takes each 20 seconds unless the bytecode is kept.
 test-trl: .venv/trl/ready
-	PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(CURDIR)/.venv/trl/bytecode OMP_NUM_THREADS=1 \
-		PYTHONPATH=$(CURDIR)/.venv/trl/site-packages $(BIN)/pytest -q tests/trl
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/trl/site-packages $(BIN)/pytest -q tests/trl
 
 test-families: .venv/ready
 	$(BIN)/pytest -q -rsp -n auto --maxprocesses 4 tests/every_family.py
