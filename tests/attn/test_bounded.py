@@ -1,5 +1,7 @@
 """`BoundedPlanner`: a buffer that the cache's size bounds, and that no batch overruns."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -62,11 +64,13 @@ def test_any_graphs_batch_that_the_cache_holds_is_planned_in_place(monkeypatch, 
 def test_a_batch_beyond_the_room_and_any_graph_gets_a_plan_of_its_own(device, monkeypatch):
     monkeypatch.setattr(bounded, "LEAST_ROOM", 0)
     scene = make_scene(*samples(640, [9] * 8), 9, device)
-    made = planner_for(scene, graph_tokens=0)
+    made = planner_for(scene, graph_tokens=0, max_query_tokens=80)
     assert made.room < scene.lengths.sum()
     plan = made.plan_large(*scene.indices(on_device=True))
     assert plan is not made._plan
-    scene.check(plan)
+    out, _ = scene.check(plan)
+    padded, _ = replace(scene, q=torch.cat([scene.q, scene.q[:2]])).run(plan)
+    assert torch.equal(padded, torch.cat([out, 0 * out[:2]]))
 
 
 def test_rows_that_fill_the_room_fit_whatever_their_lengths(kernels):

@@ -7,11 +7,14 @@ from torch import Tensor
 
 from kvgrove.attn.backends import tile_configs
 from kvgrove.attn.plan.limits import MAX_ROW_TOKENS
-from kvgrove.attn.plan.plan import Plan, unwrap
+from kvgrove.attn.plan.plan import Plan, PlanData, unwrap
 from kvgrove.attn.plan.spec import NO_WINDOW, HeadShape, PlanOptions
-from kvgrove.attn.planner import Planner, plan
+from kvgrove.attn.planner import Planner, config_table
 from kvgrove.attn.planning.capacity import Capacity
+from kvgrove.attn.planning.host.build import build_plan
+from kvgrove.attn.planning.inputs import check_host_batch
 from kvgrove.runtime.gpu import Gpu
+from kvgrove.runtime.uploads import upload_array
 
 # A step that attends to more tokens than this is so long that a wait for the GPU adds little.
 LEAST_ROOM = 2**25
@@ -34,7 +37,6 @@ class BoundedPlanner(Planner):
         self, *, cache_tokens: int | None, graph_tokens: int, mla: bool, **settings: Any
     ) -> None:
         self._cache_tokens, self._graph_tokens, self._mla = cache_tokens, graph_tokens, mla
-        self.settings = {name: settings[name] for name in settings if not name.startswith("max_")}
         super().__init__(**settings)
 
     def _allocate(
@@ -60,9 +62,16 @@ class BoundedPlanner(Planner):
 
     def plan_large(self, block_table: Tensor, seq_lens: Tensor, query_lens: Tensor) -> Plan:
         """Plan on the host, which sees what is shared before it writes. This waits for the GPU."""
+        fixed = unwrap(self._plan)
+        heads, options, config = fixed.spec
         seq_lens, query_lens = seq_lens.cpu(), query_lens.cpu()
-        columns = -(-int(seq_lens.max()) // self.settings["block_size"])
-        table = block_table[:, :columns].cpu()
+        table = block_table[:, : -(-int(seq_lens.max()) // heads.block_size)].cpu()
         if query_lens.sum() <= self._graph_tokens:
             return self.plan(table, seq_lens, query_lens)
-        return plan(table, seq_lens, query_lens=query_lens, **self.settings)
+        # A buffer of its own, but the fixed layout still, which lets the queries be padded.
+        batch = check_host_batch(table, seq_lens, query_lens, heads, options)
+        self._check_room(len(seq_lens), 0, int(query_lens.sum()))
+        built = build_plan(batch, config_table(heads, options, self._gpu, config), fixed.layout)
+        layout = built.layout._replace(words=len(built.words))
+        buffer = upload_array(built.words, fixed.devices[0])
+        return Plan(PlanData(fixed.spec, layout, buffer, fixed.devices, built.stats))

@@ -158,12 +158,13 @@ class StepPlanner:
             return None
         device, columns = batch.seq_lens.device, max(found.seq_lens) // self._block_size
         table = batch.block_table_tensor[:, : columns + 1][upload_array(found.rows, device)]
+        settings = {name: self._options[name] for name in ("block_size", "deterministic", "device")}
+        settings |= {"query_lens": found.query_lens, "causal": False}
         plans = {}
         for shape, longest in self._longest_spans.items():
             if found.longest > longest:
                 raise unsupported(f"a span of {found.longest} that overrides a window of {longest}")
-            settings = self._planners[True][shape].settings | {"causal": False}
-            plans[shape] = plan(table, found.seq_lens, query_lens=found.query_lens, **settings)
+            plans[shape] = plan(table, found.seq_lens, **shape._asdict(), **settings)
         return SpanPlans(plans, upload_array(found.tokens, device))
 
 
