@@ -43,17 +43,17 @@ def contexts_that_fit(layout, memory, length=2**15, chunk=8192):
 
 @pytest.mark.parametrize("name", ["gemma 3 4B", "gemma 3 27B"])
 def test_four_times_as_many_long_contexts_fit(name):
-    whole = Layout([each._replace(window=None) for each in SHAPES[name]], 2**17)
+    whole = Layout([each._replace(window=None) for each in SHAPES[name]], 2**17, 256)
     memory = 4 * whole.block_bytes(torch.bfloat16, 2**15)
     assert contexts_that_fit(whole, memory) == 4
-    assert contexts_that_fit(Layout(SHAPES[name], 2**17), memory) >= 4 * 4
+    assert contexts_that_fit(Layout(SHAPES[name], 2**17, 256), memory) >= 4 * 4
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_layers_of_a_table_do_not_overlap(name):
-    layout = Layout(SHAPES[name], 2**17)
+    layout = Layout(SHAPES[name], 2**17, 2)
     assert layout.windows
-    cache = KVCache(layout, torch.float32, torch.device("cpu"), Sizes(2, 1))
+    cache = KVCache(layout, torch.float32, torch.device("cpu"), Sizes(2, layout.num_tables))
     parts = list(enumerate(zip([*cache.keys, *cache.values], layout.layers * 2, strict=True)))
     for number, (part, own) in parts:
         part[own.table - 1] = number
@@ -65,4 +65,4 @@ def test_the_layers_of_a_table_do_not_overlap(name):
     [(SHAPES["gemma 3 4B"], 2000), ([layer(4, 64)] * 6 + [layer(4, 64, 128)], 2**15)],
 )
 def test_windows_that_would_save_too_little_keep_one_table(layers, max_len):
-    assert Layout(layers, max_len).num_tables == 1
+    assert Layout(layers, max_len, 16).num_tables == 1

@@ -19,6 +19,10 @@ class _Held:
     may_share: bool = False  # the block that it writes next
 
 
+def blocks_spanned(window: int, block_size: int) -> int:
+    return -(-window // block_size) + 1
+
+
 class Window:
     """A `LayerCache` for `num_tables` groups of layers that see `size` tokens."""
 
@@ -29,7 +33,7 @@ class Window:
 
     def demand(self, blocks: int) -> int:
         """What a sequence of so many blocks needs, if its steps are short."""
-        return len(self._tags) * min(blocks, -(-self._size // self._block_size) + 1)
+        return len(self._tags) * min(blocks, blocks_spanned(self._size, self._block_size))
 
     def names_before(self, keys: list[bytes]) -> list[bytes]:
         """Of the blocks that the token after `keys` sees."""

@@ -1,6 +1,5 @@
 """The engine behind `LLM`: a model, its cache, and the steps that turn requests into results."""
 
-import gc
 import time
 from collections.abc import Callable, Generator
 from copy import deepcopy
@@ -102,7 +101,6 @@ class Engine:
             if runner := vars(self).pop("runner", None):
                 runner.graphs = None
             self._forget()
-            gc.collect()
             if self.model.device.type == "cuda":
                 torch.cuda.empty_cache()
 
@@ -192,9 +190,9 @@ class Engine:
         with refusing(source):
             check_adapters(source)
             try:
-                return self._check(PagedModel(source, max_len, fused=True))
+                return self._check(PagedModel(source, max_len, self.config, fused=True))
             except (ValueError, TypeError, AttributeError):
-                return self._check(PagedModel(source, max_len, fused=False))
+                return self._check(PagedModel(source, max_len, self.config, fused=False))
 
     def _check(self, model: PagedModel, seed: int = 0) -> PagedModel:
         check_logits(model, self.config.block_size, self.config.max_num_batched_tokens, seed)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from kvgrove.blocks.layered import LayeredCache
+from kvgrove.blocks.windows import blocks_spanned
 from kvgrove.models.layers import DeltaSpec, LayerSpec, Spec, StateSpec
 
 _MOST_PADDING = 1.25  # what the tables may cost a sequence that is shorter than the window
@@ -29,15 +30,22 @@ class Place(NamedTuple):
 
 
 class Layout:
-    def __init__(self, specs: Sequence[Spec], max_len: int) -> None:
+    """`block_size` and `num_blocks` are as for `LLM`."""
+
+    def __init__(
+        self, specs: Sequence[Spec], max_len: int, block_size: int, num_blocks: int | None = None
+    ) -> None:
         self.states = [each for each in specs if not isinstance(each, LayerSpec)]
         layers = [each for each in specs if isinstance(each, LayerSpec)]
         if not layers:
             raise ValueError("it has no attention layer")
         owners = {index: each for index, each in enumerate(layers) if each.source is None}
-        packing = _with_windows(owners, max_len) or _with_one_table(owners)
+        self._channels = sum(prod(shape) for each in owners.values() for shape in _shapes_of(each))
+        packing = _with_windows(owners, max_len)
+        if not packing or not _pays(packing, self._channels, block_size, num_blocks):
+            packing = _with_one_table(owners)
         self.shapes, self.windows, tables, places = packing
-        self.has_full = 0 in tables.values()
+        self.has_full = packing.has_full
         self.num_tables = self.has_full + len(self.windows)
 
         # For each attention layer, in call order. Those that are equal in `layers` share a plan.
@@ -50,17 +58,21 @@ class Layout:
         ]
 
     def block_bytes(self, dtype: torch.dtype, block_size: int) -> int:
-        """Of a block in every table."""
-        return self.num_tables * block_size * sum(map(prod, self.shapes)) * dtype.itemsize
+        """Of a block in one table."""
+        return block_size * sum(map(prod, self.shapes)) * dtype.itemsize
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        """Of a token's KV in every layer, without the tables' padding."""
+        return self._channels * dtype.itemsize
 
     def state_bytes(self, dtype: torch.dtype) -> int:
         return sum(prod(each) * state_dtype(each, dtype).itemsize for each in self.states)
 
     def prefix_cache(self, sizes: "Sizes") -> LayeredCache:
         return LayeredCache(
-            sizes.num_blocks * self.num_tables,
+            sizes.num_blocks,
             sizes.block_size,
-            num_host_blocks=sizes.num_host_blocks * self.num_tables,
+            num_host_blocks=sizes.num_host_blocks,
             windows=self.windows,
             has_full=self.has_full,
             num_states=sizes.num_states,
@@ -69,7 +81,7 @@ class Layout:
 
 class Sizes(NamedTuple):
     block_size: int
-    num_blocks: int  # for each table
+    num_blocks: int  # for all tables together
     num_host_blocks: int = 0
     num_states: int = 0
 
@@ -84,6 +96,20 @@ class _Packing(NamedTuple):
     tables: dict[int, int]  # by layer
     places: dict[int, tuple[Place, Place]]
 
+    @property
+    def has_full(self) -> bool:
+        return 0 in self.tables.values()
+
+
+def _pays(packing: _Packing, channels: int, block_size: int, num_blocks: int | None) -> bool:
+    """Whether its padding is small, and leaves room for a sequence as long as one table would."""
+    width = sum(map(prod, packing.shapes))
+    if (packing.has_full + len(packing.windows)) * width > _MOST_PADDING * channels:
+        return False
+    blocks = num_blocks or 0
+    held = sum(min(blocks, blocks_spanned(window, block_size)) for window in packing.windows)
+    return (blocks * packing.has_full + held) * width <= blocks * channels
+
 
 def _with_one_table(layers: dict[int, LayerSpec]) -> _Packing:
     keys, values = zip(*map(_shapes_of, layers.values()), strict=True)
@@ -95,7 +121,7 @@ def _with_one_table(layers: dict[int, LayerSpec]) -> _Packing:
 
 
 def _with_windows(layers: dict[int, LayerSpec], max_len: int) -> _Packing | None:
-    """A block is as large as the full layers need. None if that would not save memory."""
+    """A block is as large as the full layers need. None if no layer has a short window."""
     by_window: dict[int, list[int]] = {0: []}
     for index, layer in layers.items():
         is_short = layer.window is not None and 2 * layer.window <= max_len
@@ -119,9 +145,7 @@ def _with_windows(layers: dict[int, LayerSpec], max_len: int) -> _Packing | None
                 k, v = (Place(tensor, used[tensor], *shape) for tensor, shape in sides)
                 used.update({tensor: prod(shape) for tensor, shape in sides})
                 packing.tables[index], packing.places[index] = len(packing.windows), (k, v)
-
-    padded = ((0 in shelves) + len(packing.windows)) * depth * sum(widths)
-    return packing if padded <= _MOST_PADDING * sum(prod(k) + prod(v) for k, v in shapes) else None
+    return packing
 
 
 def _shelve(indices: list[int], layers: dict[int, LayerSpec], widths: list[int]) -> list[list[int]]:

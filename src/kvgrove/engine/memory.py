@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvgrove.blocks.limits import MAX_BLOCKS
 from kvgrove.blocks.states import BLANK
 from kvgrove.blocks.transfers import Transfer
 from kvgrove.cache.fp8 import FORMATS
@@ -21,7 +20,7 @@ from kvgrove.runtime.uploads import upload_array
 _HOST_SHARE = 0.25  # of free memory, for a model on the CPU
 _GRAPH_AND_PLAN_BYTES = 2**29
 _STATES_PER_ROW = 3  # its own, the one that it saved last, and that of its prompt
-_SAVED_STATES = 16  # more, for an engine of few rows
+_SAVED_STATES = 16  # more, for an engine of few rows or blocks
 
 
 class KVCache:
@@ -41,7 +40,7 @@ class KVCache:
     ) -> None:
         stored = FORMATS.get(kv_cache_dtype, dtype)
         self.kv_cache_dtype = next((k for k, v in FORMATS.items() if v == stored), "auto")
-        near, far = (layout.num_tables * n for n in (sizes.num_blocks, sizes.num_host_blocks))
+        near, far = sizes.num_blocks, sizes.num_host_blocks
         shapes = [(sizes.block_size, *shape) for shape in layout.shapes]
         on_gpu = device.type == "cuda"
         # On the CPU, pages that are never written take no memory.
@@ -61,8 +60,9 @@ class KVCache:
             states[BLANK:] = 0
 
     def free(self) -> None:
-        """Even if something still holds this object, as the traceback of an error may."""
-        self.tensors, self.keys, self.values, self._host, self.states = [], [], [], [], []
+        """Even if something still holds these lists, as the traceback of an error may."""
+        for tensors in (self.tensors, self.keys, self.values, self._host, self.states):
+            tensors.clear()
 
     def run(self, transfers: Iterable[Transfer]) -> None:
         for kind, listed in transfers:
@@ -96,26 +96,29 @@ def working_bytes(
 def cache_sizes(layout: Layout, model: Any, config: EngineConfig) -> Sizes:
     """Those that the config gives, and the others by what there is room for. `model` is paged."""
     device, rows, block_size = model.device, config.max_num_seqs, config.block_size
-    block_bytes = layout.block_bytes(FORMATS.get(config.kv_cache_dtype, model.dtype), block_size)
-    state_bytes = layout.state_bytes(model.dtype)
-    _check_room("num_blocks", config.num_blocks or 0, block_bytes, device)
-    _check_room("num_host_blocks", config.num_host_blocks, block_bytes, CPU)
+    stored = FORMATS.get(config.kv_cache_dtype, model.dtype)
+    block_bytes = layout.block_bytes(stored, block_size)
+    unit = block_size * layout.token_bytes(stored)  # the config counts blocks for every layer
+    _check_room("num_blocks", config.num_blocks or 0, unit, device)
+    _check_room("num_host_blocks", config.num_host_blocks, unit, CPU)
+    given, on_host = (config.num_blocks or 0) * unit, config.num_host_blocks * unit
     working = working_bytes(model.config, layout, model.dtype, config.max_num_batched_tokens, rows)
     spare = _spare_bytes(device, config.gpu_memory_utilization, working)
 
     num_states = 0
-    if state_bytes:
+    if state_bytes := layout.state_bytes(model.dtype):
         _check_room("num_states", config.num_states or 0, state_bytes, device)
-        useful = min(_STATES_PER_ROW * rows, config.num_blocks or MAX_BLOCKS) + _SAVED_STATES
-        num_states = config.num_states or max(min(useful, spare // 2 // state_bytes), 1)
+        room = min(max(given, _SAVED_STATES * state_bytes), spare - given) if given else spare // 2
+        useful = _STATES_PER_ROW * rows + _SAVED_STATES
+        num_states = config.num_states or max(min(useful, room // state_bytes), 1)
         spare -= (num_states - BLANK) * state_bytes
-    fit = min(spare // block_bytes, rows * -(-model.max_len // block_size))
-    if (num_blocks := config.num_blocks or fit) < 1:
+    fit = min(spare // block_bytes, layout.num_tables * rows * -(-model.max_len // block_size))
+    if (num_blocks := given // block_bytes or fit) < layout.num_tables:
         raise ValueError(
             f"{device} has no room for a cache beside the {working / 2**30:.1f} GiB of a "
             f"step: raise gpu_memory_utilization, or lower max_num_batched_tokens"
         )
-    return Sizes(block_size, num_blocks, config.num_host_blocks, num_states)
+    return Sizes(block_size, num_blocks, on_host // block_bytes, num_states)
 
 
 def _spare_bytes(device: torch.device, gpu_share: float, working: int) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from kvgrove.blocks.arrays import Ids
 from kvgrove.blocks.layered import LayeredBatch
 from kvgrove.blocks.states import SPARE
+from kvgrove.engine.config import EngineConfig
 from kvgrove.engine.context import Attend, ForwardContext
 from kvgrove.engine.fusion import fuse
 from kvgrove.engine.layout import Layout
@@ -31,13 +32,13 @@ _UNSTATED_LENGTH = 2048
 class PagedModel:
     """`source` as it is now, whose weights it shares and which it leaves as it was."""
 
-    def __init__(self, source: Any, max_len: int, fused: bool) -> None:
+    def __init__(self, source: Any, max_len: int, limits: EngineConfig, fused: bool) -> None:
         self.source, base = source, unwrap(source)
         self.device: torch.device = base.device
         self.dtype: torch.dtype = base.dtype
         self.config = base.config.get_text_config()
-        self.layout = layout = Layout(inspect_layers(source), max_len)
-        self.layers = layout.layers
+        layout = Layout(inspect_layers(source), max_len, limits.block_size, limits.num_blocks)
+        self.layout, self.layers = layout, layout.layers
         # The other rows of a step's inputs: `LayeredBatch.places`, then positions (3 for M-RoPE).
         self.slot_rows = slice(1, 2 + len(layout.windows))
         self.state_rows = slice(self.slot_rows.stop, self.slot_rows.stop + 2 * bool(layout.states))

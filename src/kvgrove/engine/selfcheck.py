@@ -80,8 +80,8 @@ def _by_phase(errors: Tensor) -> Tensor:
 
 def _paged_logits(model: PagedModel, tokens: Ids, far: Ids, block_size: int, filler: int) -> Tensor:
     """[rows, length, vocabulary]."""
-    sizes = Sizes(block_size, _ROWS * -(-_LENGTH // block_size), num_states=2 * _ROWS)
-    sizes = sizes if model.layout.states else sizes._replace(num_states=0)
+    num_blocks = model.layout.num_tables * _ROWS * -(-_LENGTH // block_size)
+    sizes = Sizes(block_size, num_blocks, num_states=2 * _ROWS if model.layout.states else 0)
     blocks = model.layout.prefix_cache(sizes)
     cache = KVCache(model.layout, model.dtype, model.device, sizes)
     planning = Planning(model.layers, model.device, block_size, _ROWS, _LENGTH)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import takewhile
+from traceback import clear_frames
 from typing import Any
 
 from kvgrove.engine.core import Engine
@@ -83,6 +84,7 @@ class Streaming(Generation):
             if self._streams and not self._is_ending:
                 raise ValueError("the changed model's cache has no room for this request")
         except BaseException as error:  # that is no single request's
+            clear_frames(error.__traceback__)  # or it would keep the cache's tensors through sleep
             for stream in (*self._checked, *self._streams.values()):
                 stream.post(error)
             self._checked, self._streams, self._withdrawn = [], {}, []
