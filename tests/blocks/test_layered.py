@@ -94,6 +94,12 @@ def test_each_row_finds_its_own_past(windows, has_full, seed, monkeypatch):
     assert cache.lookup(stem) == 0
 
 
+def test_one_window_leaves_room_for_another():
+    cache = LayeredCache(10, 4, windows=[3, 12], has_full=False)
+    sequence = cache.admit(range(40))
+    assert cache.make_room(sequence, 40) == 20
+
+
 def test_decoding_keeps_only_its_latest_state():
     cache = LayeredCache(100, 4, num_states=4)
     memory, prompt = Memory(cache, (), True), list(range(70))

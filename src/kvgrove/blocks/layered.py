@@ -112,6 +112,9 @@ class LayeredCache(PrefixCache):
             count = min(count, self.states.next_stop(sequence) - start)
         while count:
             try:
+                # For all windows at once, or one would keep the blocks that another needs.
+                lacking = sum(each.lacks(sequence, start + count) for each in self._windows)
+                self._pool.require("the step", lacking)
                 self._prepare([(sequence, start, start + count)])
                 break
             except OutOfBlocksError:

@@ -35,6 +35,11 @@ class Window:
         """What a sequence of so many blocks needs, if its steps are short."""
         return len(self._tags) * min(blocks, blocks_spanned(self._size, self._block_size))
 
+    def lacks(self, sequence: CachedSequence, stop: int) -> int:
+        """The blocks that it has yet to get, to compute up to `stop`."""
+        held = self._held[sequence]
+        return len(self._tags) * max(self._columns(held, stop) - len(held.blocks), 0)
+
     def names_before(self, keys: list[bytes]) -> list[bytes]:
         """Of the blocks that the token after `keys` sees."""
         return self._names(keys[self._first_seen(len(keys) * self._block_size) :])
