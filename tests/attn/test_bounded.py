@@ -43,6 +43,14 @@ def test_a_servers_buffer_stays_small_and_keeps_hoppers_kernel(hopper, length, m
     assert not made.lost_hopper
 
 
+def test_the_buffer_stays_small_before_the_caches_size_is_known(hopper):
+    """vLLM captures graphs once to measure their memory, and only then sizes its cache."""
+    shape = Model((32, 8), 128).planning()
+    made = BoundedPlanner(**SERVED, **shape, max_seq_len=6 * 2**20, cache_tokens=None)
+    assert unwrap(made._plan).buffer.nbytes <= 117 * 2**20
+    assert not made.lost_hopper
+
+
 @pytest.mark.parametrize("mla", [False, True])
 def test_one_wide_kv_head_is_planned_for_the_kernel_that_will_run(hopper, mla):
     shape = Model((8, 1), 512).planning()
@@ -57,8 +65,20 @@ def test_any_graphs_batch_that_the_cache_holds_is_planned_in_place(monkeypatch, 
     model = Model((q_heads, 1), 32)
     scene = make_scene(*data.draw(ragged_batches(model, 3, max_rows=40)), "cpu", model)
     if len(scene.q):
-        made = planner_for(scene)
+        # As in a prefix cache, which would not hold a block at two places in the forest.
+        made = planner_for(scene, cache_tokens=max(scene.plan().stats.distinct, 1))
         assert made.plan_large(*scene.indices(on_device=True)) is made._plan
+
+
+def test_a_slower_plan_is_taken_where_the_fastest_would_list_too_much(hopper, monkeypatch):
+    """Split into segments, each row would list the end of the prefix for itself."""
+    monkeypatch.setattr(bounded, "LEAST_ROOM", 0)
+    scene = make_scene(*samples(2032, [1] * 64), 1, "cpu", Model((2, 1), 32))
+    made = planner_for(scene, deterministic=True)
+    assert scene.plan(deterministic=True).stats.loaded > 1.1 * made.room
+    plan = made.plan_large(*scene.indices(on_device=True))
+    assert plan is made._plan
+    scene.check(plan)
 
 
 def test_a_batch_beyond_the_room_and_any_graph_gets_a_plan_of_its_own(device, monkeypatch):

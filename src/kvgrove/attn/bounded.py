@@ -28,7 +28,7 @@ class BoundedPlanner(Planner):
 
     Args:
         max_seq_len: the longest row to make room for.
-        cache_tokens: what all the cache's blocks hold, if that is known.
+        cache_tokens: what all the cache's blocks hold. If unknown, it is taken for `LEAST_ROOM`.
         graph_tokens: the most queries in a captured graph, whose plans must be made in place.
         mla: whether the layers are MLA's, which their shape alone does not tell.
     """
@@ -51,11 +51,12 @@ class BoundedPlanner(Planner):
             gpu = gpu._replace(hopper=False)
         config = tile_configs(heads, options, gpu)[0]
         self.room = capacity.rows * capacity.row_tokens
-        if self._cache_tokens and options.window == NO_WINDOW:
+        if options.window == NO_WINDOW:
             # Each row tile may list a shared prefix anew, and two neighbours overflow one tile.
             row_tiles = 2 * self._graph_tokens // config.queries_per_tile(heads) + 1
             repeated = row_tiles * capacity.row_tokens + capacity.rows * config.block_n
-            self.room = min(self.room, max(self._cache_tokens + repeated, LEAST_ROOM))
+            distinct = self._cache_tokens or LEAST_ROOM
+            self.room = min(self.room, max(distinct + repeated, LEAST_ROOM))
         capacity = capacity._replace(row_tokens=MAX_ROW_TOKENS, kv_tokens=self.room)
         super()._allocate(heads, options, capacity, gpu, device)
         self.lost_hopper = config.hopper and not unwrap(self._plan).spec.config.hopper

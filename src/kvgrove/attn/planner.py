@@ -210,7 +210,10 @@ def blank_plan(
 
 def plan_on_host(plan: PlanData, batch: HostBatch, gpu: Gpu | None) -> PlanData:
     heads, options, config = plan.spec
-    built = build_plan(batch, config_table(heads, options, gpu, config), plan.layout)
+    configs = config_table(heads, options, gpu, config)
+    built = build_plan(batch, configs, plan.layout)
+    if len(built.words) > len(plan.buffer):  # the first candidate lists the fewest KV tiles
+        built = build_plan(batch, configs, plan.layout, candidate=0)
     if len(built.words) > len(plan.buffer):
         raise ValueError(
             f"the batch needs a plan of {built.words.nbytes:,} bytes, "
