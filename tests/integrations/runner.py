@@ -41,6 +41,7 @@ class Runner:
         )
         k_scale, v_scale = (torch.rand(model.scale_shape).add(0.1).to(device) for _ in "kv")
         self.layer = SimpleNamespace(impl=self.impl, _k_scale=k_scale, _v_scale=v_scale)
+        self.layer.is_draft_layer = False
         self.layer.use_mm_prefix = self.layer.mm_prefix_clamp_sliding_window = model.images
         limits = {
             "max_rows": MAX_ROWS,

@@ -1,6 +1,7 @@
 """Images, drafters, limits and the log line, on made-up batches and without vLLM."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kvgrove.attn import bounded
 from kvgrove.attn.planning import inputs
 from kvgrove.integrations.vllm import savings
+from kvgrove.integrations.vllm.planning import StepPlanner
 from kvgrove.integrations.vllm.savings import SavingsLog
 from tests.integrations.runner import BLOCK_SIZE, Model, Runner
 
@@ -62,14 +64,38 @@ def test_the_tokens_of_an_image_see_each_other(device, window, images):
     """Gemma 4 has images longer than its window, and layers that ignore them."""
     runner = Runner(replace(MODEL, images=images), window, device)
     spans = {0: [(3, 8), (9, 12), (20, 37)], 1: [(3, 8), (9, 12), (20, 37)], 2: []}
-    assert bool(run(runner, batch((0, 40), (32, 41), (0, 5), spans=spans)).spans) == images
-    assert not run(runner, batch((40, 42), (41, 42), spans={0: spans[0], 1: spans[1]})).spans
+    step = run(runner, batch((0, 40), (32, 41), (0, 5), spans=spans))
+    assert bool(step.mm_prefix_range) == images
+    step = run(runner, batch((40, 42), (41, 42), spans={0: spans[0], 1: spans[1]}))
+    assert not step.mm_prefix_range
+
+
+def test_a_model_can_keep_a_layer_causal_by_clearing_its_metadata():
+    """In vLLM 0.35 every layer of Gemma 4 has `use_mm_prefix`, and so this is how it does."""
+    runner = Runner(replace(MODEL, images=True), None, "cpu")
+    runner.load(batch((0, 20), spans={0: [(3, 14)]}))
+    step = runner.plan(1)
+    step.mm_prefix_range = None
+    runner.forward(step, 20)
+    runner.check(batch((0, 20)), 20)
+
+
+def with_layers(*changes):
+    """A runner for images and a window of 12, which plans for such variants of its layer."""
+    runner = Runner(replace(MODEL, images=True), 12, "cpu")
+    layers = [SimpleNamespace(**vars(runner.layer) | each) for each in changes]
+    runner.planner = StepPlanner(layers, **runner.planner._options)
+    return runner
+
+
+def test_an_image_may_be_longer_than_a_drafters_window():
+    """Gemma 4's own drafter does not say that it clamps images, as its target does."""
+    runner = with_layers({}, {"mm_prefix_clamp_sliding_window": False, "is_draft_layer": True})
+    run(runner, batch((0, 20), spans={0: [(3, 18)]}))
 
 
 def test_an_image_that_would_override_the_window_is_refused():
-    runner = Runner(replace(MODEL, images=True), 12, "cpu")
-    runner.layer.mm_prefix_clamp_sliding_window = False
-    runner.planner = type(runner.planner)([runner.layer], **runner.planner._options)
+    runner = with_layers({"mm_prefix_clamp_sliding_window": False}, {})
     run(runner, batch((0, 20), spans={0: [(3, 14)]}))
     with pytest.raises(ValueError, match="a span of 13 that overrides a window of 12"):
         run(runner, batch((0, 20), spans={0: [(3, 15)]}))
@@ -99,8 +125,9 @@ def test_a_batch_that_would_come_out_wrong_is_refused(changes, message):
 
 
 def test_a_plan_too_large_names_the_flags():
+    limits = {"max_rows": 4096, "max_seq_len": 2**24, "cache_tokens": 2**36}
     with pytest.raises(ValueError, match="lower --max-num-seqs or --max-model-len"):
-        Runner(MODEL, None, "cpu", max_rows=4096, max_seq_len=2**24)
+        Runner(MODEL, None, "cpu", **limits)
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -110,6 +137,14 @@ def test_a_drafters_step_is_planned_again_from_the_same_tensors(device, causal):
     plans = dict(step.plans)
     run(runner, batch((41, 49), (37, 39), causal=causal), step)
     assert step.plans == plans
+
+
+@pytest.mark.parametrize(
+    ("rows", "checking", "can"), [(4096, 0, True), (4097, 0, False), (8, 1, False)]
+)
+def test_no_graph_is_offered_a_plan_that_the_host_would_make(rows, checking, can, monkeypatch):
+    monkeypatch.setenv("KVGROVE_CHECK_INDICES", str(checking))
+    assert Runner(MODEL, None, "cpu", max_rows=rows).planner.can_replan == can
 
 
 def test_batches_beyond_the_room_are_exact_and_their_drafts_are_safe(device, monkeypatch):

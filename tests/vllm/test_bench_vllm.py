@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -44,8 +45,10 @@ def command(tmp_path, monkeypatch):
     return run
 
 
-def test_it_times_what_the_context_holds(command, tmp_path, capsys):
+def test_it_times_what_the_context_holds(command, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "")
     assert command("--json", str(tmp_path / "figures.json")) == 0
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "lo"
     out = capsys.readouterr().out
     figures = json.loads((tmp_path / "figures.json").read_text())["results"]
     assert list(figures) == ["math"]

@@ -29,6 +29,17 @@ def test_a_draft_model_in_the_fused_loop(tmp_path):
     assert_as_in_transformers(model, results)
 
 
+def test_a_drafter_with_chunked_attention(tmp_path):
+    """Its rows are copies that vLLM cuts anew for each step, so it cannot use the fused loop."""
+    model = save_model("chunks", tmp_path)
+    draft = {"method": "draft_model", "model": model, **DRAFT}
+    with engine(model, speculative_config=draft) as llm:
+        results = generate(llm, prompt_tree()[:2], 13)
+        made, accepted = drafts_made_and_accepted(llm)
+    assert made == accepted > 0
+    assert_as_in_transformers(model, results)
+
+
 def test_a_non_causal_drafter(tmp_path, monkeypatch):
     """Wrong drafts would not show in the output, so each call is checked on its own."""
     stand_ins.for_dflash(monkeypatch)

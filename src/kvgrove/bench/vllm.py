@@ -81,7 +81,8 @@ def in_new_process(function: Callable[..., T], *args: Any) -> T:
 def started(model: str, backend: str | None, options: Mapping[str, Any]) -> Iterator[Any]:
     """An engine that talks only to this machine. No `backend` means kvgrove's for this model."""
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-    os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     import vllm
 
     options = {"skip_tokenizer_init": True, **options}

@@ -26,8 +26,6 @@ class KvgroveImpl(AttentionLayer, AttentionImpl):
 
 
 class KvgroveBuilder(AttentionMetadataBuilder):
-    supports_draft_decode_metadata_update = True
-
     def __init__(
         self,
         kv_cache_spec: AttentionSpec,
@@ -37,6 +35,7 @@ class KvgroveBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._planner = make_planner(kv_cache_spec, layer_names, vllm_config, device, mla=False)
+        self.supports_draft_decode_metadata_update = self._planner.can_replan
 
     @classmethod
     def get_cudagraph_support(

@@ -45,7 +45,8 @@ class PlanMetadata:
     plans: dict[PlanShape, Plan]
     rows: Rows
     causal: bool
-    spans: SpanPlans | None = None
+    # By this name, vLLM 0.35's Gemma 4 finds and clears it for the layers that stay causal.
+    mm_prefix_range: SpanPlans | None = None
 
 
 class AttentionLayer:
@@ -119,7 +120,7 @@ class AttentionLayer:
             v_scale=v_scale,
         )
         attend(query, *caches, attn_metadata.plans[self.shape], out=output)
-        if (spans := attn_metadata.spans) and layer.use_mm_prefix:
+        if (spans := attn_metadata.mm_prefix_range) and layer.use_mm_prefix:
             output[spans.tokens] = attend(query[spans.tokens], *caches, spans.plans[self.shape])
         return output
 

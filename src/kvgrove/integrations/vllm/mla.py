@@ -97,7 +97,6 @@ class KvgroveMLABuilder(MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.VARLEN
     supports_non_causal_multi_token_decode = True
-    supports_draft_decode_metadata_update = True
     # The most queries in a row that counts as a decode. With DeepSeek's widths, expanding a row's
     # latents into heads saves arithmetic only from about 170 on, and it shares nothing.
     reorder_batch_threshold = 128
@@ -113,6 +112,7 @@ class KvgroveMLABuilder(MLACommonMetadataBuilder):
             self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, KvgroveMLAMetadata)
         self._planner = make_planner(kv_cache_spec, layer_names, vllm_config, device, mla=True)
+        self.supports_draft_decode_metadata_update = self._planner.can_replan
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(

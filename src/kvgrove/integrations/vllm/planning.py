@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from kvgrove.attn.bounded import BoundedPlanner
+from kvgrove.attn.plan.limits import MAX_DEVICE_ROWS
 from kvgrove.attn.plan.plan import Plan
 from kvgrove.attn.planner import plan
 from kvgrove.integrations.vllm.layer import PlanMetadata, PlanShape, Rows, SpanPlans
 from kvgrove.integrations.vllm.refusals import OTHER_DRAFT_BACKEND, unsupported
 from kvgrove.integrations.vllm.savings import ReadCounter
 from kvgrove.integrations.vllm.spans import Spans, find_span_rows
+from kvgrove.runtime.environment import checking_indices
 from kvgrove.runtime.uploads import upload_array
 
 _SMALLER = "lower --max-num-seqs or --max-model-len"
@@ -60,11 +62,17 @@ class StepPlanner:
         self._options: dict[str, Any] = {**options, "device": device}
         counts: Counter[PlanShape] = Counter()
         self._longest_spans: dict[PlanShape, float] = {}
+        # A graph cannot capture planning on the host.
+        self.can_replan = options["max_rows"] <= MAX_DEVICE_ROWS and not checking_indices()
         for layer in layers:
             counts[shape := layer.impl.shape] += 1
             if getattr(layer, "use_mm_prefix", False):
-                clamped = not shape.window or layer.mm_prefix_clamp_sliding_window
-                self._longest_spans[shape] = math.inf if clamped else shape.window
+                # A drafter that clamps a span to its window unasked risks only its drafts.
+                clamped = layer.mm_prefix_clamp_sliding_window or layer.is_draft_layer
+                longest = shape.window if shape.window and not clamped else math.inf
+                self._longest_spans[shape] = min(longest, self._longest_spans.get(shape, longest))
+            if getattr(layer, "attention_chunk_size", None):
+                self.can_replan = False  # its rows are copies, which no drafter advances
         parts = 1 if options["mla"] else 2
         self.counters = {
             shape: ReadCounter(count * parts * shape.num_kv_heads * shape.head_dim, device)
@@ -92,7 +100,7 @@ class StepPlanner:
             if real:
                 self._count(shape, step.plans[shape])
         if batch.mm_req_doc_ranges and self._longest_spans and batch.max_query_len > 1:
-            step.spans = self._plan_spans(batch, batch.mm_req_doc_ranges)
+            step.mm_prefix_range = self._plan_spans(batch, batch.mm_req_doc_ranges)
         return step
 
     def replan(self, step: PlanMetadata) -> None:

@@ -97,18 +97,18 @@ def make_planner(
     alignment = math.lcm(spec.block_size, _TABLE_ALIGNMENT)
     longest = -(-config.model_config.max_model_len // alignment) * alignment
     block_size = max(spec.block_size, config.cache_config.block_size)
-    cache_tokens = (config.cache_config.num_gpu_blocks or 0) * block_size
+    blocks = config.cache_config.num_gpu_blocks  # unknown while vLLM measures its graphs' memory
     if drafting := config.speculative_config is not None:
         tokens += rows * max_decode_query_len(config)
     if chunk := getattr(layers[0], "attention_chunk_size", None):
         # vLLM gives a request a row for each chunk that its queries touch.
-        rows, longest, cache_tokens = 2 * rows + tokens // chunk, chunk, 0
+        rows, longest = 2 * rows + tokens // chunk, chunk
     planner = StepPlanner(
         layers,
         max_rows=rows,
         max_query_tokens=tokens,
         max_seq_len=longest,
-        cache_tokens=cache_tokens,
+        cache_tokens=blocks and blocks * block_size,
         graph_tokens=config.compilation_config.max_cudagraph_capture_size or 0,
         block_size=spec.block_size,
         deterministic=envs.VLLM_BATCH_INVARIANT,
