@@ -34,6 +34,8 @@ ENGINE = {
     "gpu_memory_utilization": 0.1,  # only what must be free at the start
 }
 FP8 = {"kv_cache_dtype": "fp8"}
+# As by default: vLLM captures graphs once to measure their memory, before it sizes its cache.
+MEASURED = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}
 
 
 class Case(NamedTuple):
@@ -45,11 +47,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "dense": Case("plain", GQA),
+    "dense": Case("plain", GQA, MEASURED),
     "windows-and-sinks": Case("sinks", GQA | {"head_dim": 64}),
     "fp8": Case("plain", GQA, FP8),
     "batch-invariant": Case("plain", GQA, invariant=True),
-    "drafter": Case("plain", GQA, drafts=True),
+    "drafter": Case("plain", GQA, MEASURED, drafts=True),
     "mla": Case("glm-mla", DEEPSEEK),
     "mla-fp8": Case("glm-mla", DEEPSEEK, FP8),
     "mla-drafter": Case("glm-mla", DEEPSEEK, drafts=True),
