@@ -41,6 +41,13 @@ def engine(model, **options):
         cleanup_dist_env_and_memory()
 
 
+def self_drafting(model, backend="KVGROVE"):
+    """The model drafts for itself, so every draft is right if the drafter's attention is."""
+    named = {"attention_backend": backend}
+    draft = {"method": "draft_model", "model": model, "num_speculative_tokens": 3, **named}
+    return engine(model, speculative_config=draft, **named)
+
+
 def generate(llm, prompts, max_tokens, **sampling):
     """Greedy unless `sampling` says otherwise."""
     sampling = {"temperature": 0, "logprobs": 0, "ignore_eos": True, **sampling}

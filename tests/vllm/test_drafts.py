@@ -10,6 +10,7 @@ from tests.vllm.engines import (
     engine,
     generate,
     notes,
+    self_drafting,
 )
 from tests.vllm.models import prompt_tree, save_dflash, save_model
 
@@ -17,10 +18,8 @@ DRAFT = {"num_speculative_tokens": 3, "attention_backend": "KVGROVE"}
 
 
 def test_a_draft_model_in_the_fused_loop(tmp_path):
-    """The model drafts for itself, so every draft is right if the drafter's attention is."""
     model = save_model("plain", tmp_path)
-    draft = {"method": "draft_model", "model": model, **DRAFT}
-    with engine(model, speculative_config=draft) as llm:
+    with self_drafting(model) as llm:
         results = generate(llm, prompt_tree()[:2], 9)
         made, accepted = drafts_made_and_accepted(llm)
         assert any(plan.get("replanned") for plan in notes(llm))
@@ -32,8 +31,7 @@ def test_a_draft_model_in_the_fused_loop(tmp_path):
 def test_a_drafter_with_chunked_attention(tmp_path):
     """Its rows are copies that vLLM cuts anew for each step, so it cannot use the fused loop."""
     model = save_model("chunks", tmp_path)
-    draft = {"method": "draft_model", "model": model, **DRAFT}
-    with engine(model, speculative_config=draft) as llm:
+    with self_drafting(model) as llm:
         results = generate(llm, prompt_tree()[:2], 13)
         made, accepted = drafts_made_and_accepted(llm)
     assert made == accepted > 0

@@ -13,6 +13,7 @@ from tests.vllm.engines import (
     engine,
     generate,
     notes,
+    self_drafting,
 )
 from tests.vllm.models import Fp8Cache, prompt_tree, save_model
 
@@ -48,10 +49,8 @@ def test_an_fp8_cache_in_batch_invariant_mode(tmp_path, monkeypatch):
 
 
 def test_speculative_decoding(tmp_path):
-    """The model drafts for itself, so every draft is right if the drafter's attention is."""
     model = save_model("glm-mla", tmp_path)
-    draft = {"method": "draft_model", "model": model, "num_speculative_tokens": 3, **MLA}
-    with engine(model, speculative_config=draft, **MLA) as llm:
+    with self_drafting(model, "KVGROVE_MLA") as llm:
         results = generate(llm, prompt_tree()[:2], 9)
         made, accepted = drafts_made_and_accepted(llm)
         assert any(plan.get("replanned") for plan in notes(llm))

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from kvgrove.attn.backends import tile_configs
 from kvgrove.attn.plan.limits import MAX_ROW_TOKENS
-from kvgrove.attn.plan.plan import Plan, PlanData, unwrap
+from kvgrove.attn.plan.plan import Plan, unwrap
 from kvgrove.attn.plan.spec import NO_WINDOW, HeadShape, PlanOptions
-from kvgrove.attn.planner import Planner, config_table
+from kvgrove.attn.planner import Planner, config_table, upload_plan
 from kvgrove.attn.planning.capacity import Capacity
 from kvgrove.attn.planning.host.build import build_plan
 from kvgrove.attn.planning.inputs import check_host_batch
 from kvgrove.runtime.gpu import Gpu
-from kvgrove.runtime.uploads import upload_array
 
 # A step that attends to more tokens than this is so long that a wait for the GPU adds little.
 LEAST_ROOM = 2**25
@@ -74,5 +73,4 @@ class BoundedPlanner(Planner):
         self._check_room(len(seq_lens), 0, int(query_lens.sum()))
         built = build_plan(batch, config_table(heads, options, self._gpu, config), fixed.layout)
         layout = built.layout._replace(words=len(built.words))
-        buffer = upload_array(built.words, fixed.devices[0])
-        return Plan(PlanData(fixed.spec, layout, buffer, fixed.devices, built.stats))
+        return upload_plan(built._replace(layout=layout), fixed.devices)

@@ -18,7 +18,7 @@ from kvgrove.attn.plan.plan import Plan, PlanData, unwrap
 from kvgrove.attn.plan.spec import HeadShape, PlanOptions, PlanSpec, TileConfig
 from kvgrove.attn.planning.capacity import Capacity, fixed_layout
 from kvgrove.attn.planning.cost import ConfigTable, tabulate
-from kvgrove.attn.planning.host.build import build_plan
+from kvgrove.attn.planning.host.build import HostPlan, build_plan
 from kvgrove.attn.planning.inputs import (
     DeviceBatch,
     HostBatch,
@@ -93,9 +93,7 @@ def plan(
             return Plan(plan_on_device(blank, given, given.size, gpu))
 
     batch = check_host_batch(block_table, seq_lens, query_lens, heads, options)
-    built = build_plan(batch, config_table(heads, options, gpu))
-    buffer = upload_array(built.words, target)
-    return Plan(PlanData(built.spec, built.layout, buffer, devices, built.stats))
+    return upload_plan(build_plan(batch, config_table(heads, options, gpu)), devices)
 
 
 class Planner:
@@ -196,6 +194,12 @@ class Planner:
                 raise ValueError(
                     f"the batch has {size:,} {what}, but this Planner's {name} is {most:,}"
                 )
+
+
+def upload_plan(built: HostPlan, devices: tuple[torch.device, ...]) -> Plan:
+    """Into a buffer of its own, on the first device."""
+    buffer = upload_array(built.words, devices[0])
+    return Plan(PlanData(built.spec, built.layout, buffer, devices, built.stats))
 
 
 def blank_plan(

@@ -62,7 +62,7 @@ class Window:
             held = self._held[sequence]
             if held.may_share:
                 self._unshare(held, start)
-            if (missing := -(-stop // self._block_size) - held.first - len(held.blocks)) > 0:
+            if (missing := self._columns(held, stop) - len(held.blocks)) > 0:
                 growing.append((held, missing))
         new = self._allocate(sum(missing for _, missing in growing))
         for held, missing in growing:

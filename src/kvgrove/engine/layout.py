@@ -45,8 +45,7 @@ class Layout:
         if not packing or not _pays(packing, self._channels, block_size, num_blocks):
             packing = _with_one_table(owners)
         self.shapes, self.windows, tables, places = packing
-        self.has_full = packing.has_full
-        self.num_tables = self.has_full + len(self.windows)
+        self.has_full, self.num_tables = packing.has_full, packing.num_tables
 
         # For each attention layer, in call order. Those that are equal in `layers` share a plan.
         homes = [index if each.source is None else each.source for index, each in enumerate(layers)]
@@ -100,11 +99,15 @@ class _Packing(NamedTuple):
     def has_full(self) -> bool:
         return 0 in self.tables.values()
 
+    @property
+    def num_tables(self) -> int:
+        return self.has_full + len(self.windows)
+
 
 def _pays(packing: _Packing, channels: int, block_size: int, num_blocks: int | None) -> bool:
     """Whether its padding is small, and leaves room for a sequence as long as one table would."""
     width = sum(map(prod, packing.shapes))
-    if (packing.has_full + len(packing.windows)) * width > _MOST_PADDING * channels:
+    if packing.num_tables * width > _MOST_PADDING * channels:
         return False
     blocks = num_blocks or 0
     held = sum(min(blocks, blocks_spanned(window, block_size)) for window in packing.windows)

@@ -211,10 +211,14 @@ def plans_on_device(block_table: Indices, device: torch.device) -> TypeGuard[Ten
     return (
         _is_on(block_table, device)
         and block_table.ndim == 2
-        and block_table.shape[0] <= MAX_DEVICE_ROWS
         and uses_triton(device)
-        and not checking_indices()
+        and not needs_host(block_table.shape[0])
     )
+
+
+def needs_host(rows: int) -> bool:
+    """Whether a batch of so many rows is planned on the host, wherever its table is."""
+    return rows > MAX_DEVICE_ROWS or checking_indices()
 
 
 def check_device_batch(

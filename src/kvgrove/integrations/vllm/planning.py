@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from kvgrove.attn.bounded import BoundedPlanner
-from kvgrove.attn.plan.limits import MAX_DEVICE_ROWS
 from kvgrove.attn.plan.plan import Plan
 from kvgrove.attn.planner import plan
+from kvgrove.attn.planning.inputs import needs_host
 from kvgrove.integrations.vllm.layer import PlanMetadata, PlanShape, Rows, SpanPlans
 from kvgrove.integrations.vllm.refusals import OTHER_DRAFT_BACKEND, unsupported
 from kvgrove.integrations.vllm.savings import ReadCounter
 from kvgrove.integrations.vllm.spans import Spans, find_span_rows
-from kvgrove.runtime.environment import checking_indices
 from kvgrove.runtime.uploads import upload_array
 
 _SMALLER = "lower --max-num-seqs or --max-model-len"
@@ -62,8 +61,7 @@ class StepPlanner:
         self._options: dict[str, Any] = {**options, "device": device}
         counts: Counter[PlanShape] = Counter()
         self._longest_spans: dict[PlanShape, float] = {}
-        # A graph cannot capture planning on the host.
-        self.can_replan = options["max_rows"] <= MAX_DEVICE_ROWS and not checking_indices()
+        self.can_replan = not needs_host(options["max_rows"])  # which a graph cannot capture
         for layer in layers:
             counts[shape := layer.impl.shape] += 1
             if getattr(layer, "use_mm_prefix", False):
