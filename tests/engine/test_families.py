@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import kvgrove as kg
-from kvgrove.engine import fusion
 from tests.tiny import FAMILIES, VOCAB, logprob_errors, random_tokens, sampled, tiny
 
 PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -39,16 +38,6 @@ def test_logits_are_close_in_bfloat16(family, place):
 def test_logits_match_on_each_backend(family, device):
     model = tiny(family, num_hidden_layers=1).to(device)
     assert errors_of(model, [random_tokens(18)], max_tokens=2).max() < 2e-4
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl"])
-def test_rotation_and_write_are_fused(family, monkeypatch):
-    llm, calls = kg.LLM(tiny(family), num_blocks=4), []
-    monkeypatch.setattr(
-        fusion, "rope_and_cache", lambda *a, **k: calls.append(kg.rope_and_cache(*a, **k))
-    )
-    llm.generate([1, 2], sampled(max_tokens=3))
-    assert len(calls) == 2 * 3
 
 
 @pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3"])

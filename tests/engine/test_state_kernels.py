@@ -11,7 +11,7 @@ from tests.offline import compile_launches
 
 # In place, from the blank state, two from one state, and a padded row.
 SOURCES, TARGETS = [3, BLANK, 0, 0, SPARE], [3, 1, 2, 5, SPARE]
-STEPS = [[1, 1, 1, 1, 1], [1, 1, 2, 35, 1], [3, 40, 1, 2, 2]]
+STEPS = [[1, 1, 1, 1, 1], [1, 1, 2, 35, 1], [3, 40, 1, 2, 2], [700, 2, 1, 33, 2]]
 
 
 def check(lengths, states, on_slots, on_rows):

@@ -14,7 +14,7 @@ from kvgrove.blocks.layered import LayeredBatch
 from kvgrove.blocks.states import SPARE
 from kvgrove.engine.config import EngineConfig
 from kvgrove.engine.context import Attend, ForwardContext
-from kvgrove.engine.fusion import fuse
+from kvgrove.engine.fusion.modules import fuse
 from kvgrove.engine.layout import Layout
 from kvgrove.engine.memory import KVCache
 from kvgrove.engine.states.step import StateStep

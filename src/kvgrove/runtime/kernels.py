@@ -22,6 +22,14 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """a @ b + acc, and never in TF32."""
+    if INTERPRETED:  # which cannot multiply bfloat16
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
 def griddep_wait(PDL: tl.constexpr) -> None:
     """Programmatic dependent launch: wait for the previous kernel, and let the next one start.
 

@@ -9,6 +9,7 @@ from kvgrove.models.recurrence import NORM_EPSILON, Rows
 from kvgrove.runtime.launch import Launcher
 
 _TOKEN_TILE = (32, 64)  # tokens and channels, for a program that walks along a row
+_TOKENS_PER_PROGRAM = 128
 _SINGLE_TILE = (1, 1024)
 _VALUE_TILE = 32
 
@@ -49,7 +50,8 @@ def convolve_rows(
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
+    """Several programs share a long row. Only the first reads its state, and so may write it."""
+    row, share = tl.program_id(0), tl.program_id(2)
     channels = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     is_channel = channels < CHANNELS
     if offsets is None:
@@ -60,7 +62,7 @@ def convolve_rows(
     inputs, outputs = x + start * CHANNELS + channels, out + start * CHANNELS + channels
     earlier = states + (_slot(sources, row, num_slots) + 1) * (PAST * CHANNELS) + channels
 
-    for first in range(0, length, BLOCK_T):
+    for first in range(share * BLOCK_T, length, tl.num_programs(2) * BLOCK_T):
         places = (first + tl.arange(0, BLOCK_T)[:, None]).to(tl.int64)
         mask = (places < length) & is_channel
         total = tl.zeros([BLOCK_T, BLOCK_C], tl.float32)
@@ -72,7 +74,7 @@ def convolve_rows(
         tl.store(outputs + places * CHANNELS, total.to(out.dtype.element_ty), mask)
 
     kept = tl.arange(0, BLOCK_PAST)[:, None].to(tl.int64)
-    is_kept = (kept < PAST) & is_channel
+    is_kept = (kept < tl.where(share == 0, PAST, 0)) & is_channel
     latest = _inputs_at(inputs, earlier, length - PAST + kept, is_kept, CHANNELS)
     tl.debug_barrier()  # the target may be the source
     target = states + _slot(targets, row, num_slots) * (PAST * CHANNELS) + channels
@@ -145,7 +147,8 @@ def convolve(
     out, tile = torch.empty_like(x), _TOKEN_TILE if rows else _SINGLE_TILE
     tensors = (states, sources, targets, x, out, weight, bias, rows.offsets if rows else None)
     layout = (channels, past, triton.next_power_of_2(max(past, 1)), *tile)
-    grid = (len(sources), triton.cdiv(channels, tile[1]), 1)
+    shares = triton.cdiv(len(x), len(sources) * _TOKENS_PER_PROGRAM) if past <= tile[0] else 1
+    grid = (len(sources), triton.cdiv(channels, tile[1]), shares)
     _convolve(x.device, grid, tensors, (slots,), layout)
     return out
 

@@ -8,12 +8,11 @@ import triton
 import triton.language as tl
 
 from kvgrove.attn.backends.triton.kernels.softmax import LOG2_E
-from kvgrove.runtime.kernels import narrow
+from kvgrove.runtime.kernels import dot, narrow
 from kvgrove.tree.kernels.common import (
     ENDS,
     FAR,
     POSITIONS,
-    dot,
     fold_keys,
     link,
     load_tile,

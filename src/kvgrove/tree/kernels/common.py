@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kvgrove.attn.backends.triton.kernels.softmax import LOG2_E, tanh
-from kvgrove.runtime.kernels import INTERPRETED, narrow
+from kvgrove.runtime.kernels import narrow
 from kvgrove.tree import layout
 
 ENDS, POSITIONS = tl.constexpr(layout.ENDS), tl.constexpr(layout.POSITIONS)
@@ -50,14 +50,6 @@ def _tile_pointers(
     base, stride, extent = tensor
     rows = (token + tl.arange(0, TOKENS))[:, None].to(tl.int64) * stride
     return base + rows + (head * DIM + tl.arange(0, DIM))[None, :], rows < extent
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """a @ b + acc, and never in TF32."""
-    if INTERPRETED:  # which cannot multiply bfloat16
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, acc, input_precision="ieee")
 
 
 @triton.jit

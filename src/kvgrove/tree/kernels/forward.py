@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from kvgrove.attn.backends.triton.kernels.softmax import LN_2, empty_state, finalize
-from kvgrove.runtime.kernels import narrow
-from kvgrove.tree.kernels.common import dot, fold_keys, load_tile, query_tile, store_tile, to_logits
+from kvgrove.runtime.kernels import dot, narrow
+from kvgrove.tree.kernels.common import fold_keys, load_tile, query_tile, store_tile, to_logits
 
 
 @triton.jit(do_not_specialize=["tokens", "window", "heads", "group"])

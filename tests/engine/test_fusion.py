@@ -1,0 +1,106 @@
+"""The fused ops on each backend against float64, and the models that use them."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import linear, silu
+
+import kvgrove as kg
+from kvgrove.engine.fusion import modules, ops
+from tests.offline import compile_launches
+from tests.tiny import VOCAB, logprob_errors, random_tokens, sampled, tiny
+
+HALVES = [torch.float16, torch.bfloat16]
+
+
+def assert_rounded(got, exact, ulps=1):
+    assert (got - exact).abs().max() <= ulps * torch.finfo(got.dtype).eps * exact.abs().max()
+
+
+def linears_of(width, sizes, bias, device, dtype):
+    torch.manual_seed(0)
+    return [nn.Linear(width, size, bias).to(device, dtype).requires_grad_(False) for size in sizes]
+
+
+def exactly(module, x):
+    return linear(x.double(), *(each.double() for each in module.parameters()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
+@pytest.mark.parametrize(
+    ("shape", "offset", "extra"),
+    [((1, 3, 2560), 0, "residual"), ((37, 96), 0, "gate"), ((1, 5, 2, 24), 1, None)],
+)
+def test_rms_norm(device, dtype, shape, offset, extra):
+    torch.manual_seed(0)
+    x, other = torch.randn(2, *shape).to(device, dtype)
+    weight = torch.randn(shape[-1]).to(device, dtype)
+    total = x + other if extra == "residual" else x.clone()
+    exact = torch.rms_norm(total.double(), shape[-1:], offset + weight.double(), 0.1)
+    got = ops.rms_norm(x, weight, 0.1, offset, **{extra: other} if extra else {})
+    assert_rounded(got, exact * silu(other.double()) if extra == "gate" else exact, 4)
+    assert torch.equal(x, total)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("rows", "bias"), [(1, False), (16, True), (65, False)])
+def test_projections(device, dtype, rows, bias):
+    q, k, v, gate = linears_of(328, [128, 64, 192, 128], bias, device, dtype)
+    x = torch.randn(1, rows, 328).to(device, dtype)
+    assert ops.are_joinable([q, k, v])
+    for module, got in zip((q, k, v), ops.project_qkv(x, (q, k, v), True), strict=True):
+        assert_rounded(got, exactly(module, x))
+    assert_rounded(ops.swiglu(x, gate, q, True), silu(exactly(gate, x)) * exactly(q, x), 2)
+
+
+def test_only_plain_matrices_are_joined():
+    hooked, turned, plain, ragged = linears_of(64, [64, 64, 64, 72], False, "cpu", torch.float16)
+    hooked.register_forward_hook(lambda module, args, out: 2 * out)
+    turned.weight.data = turned.weight.data.T
+    for other in (hooked, turned, ragged, nn.Linear(64, 64).half(), nn.Linear(64, 64, False)):
+        assert not ops.are_joinable([plain, other])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl"])
+def test_rotation_and_write_are_fused(family, monkeypatch):
+    llm, calls = kg.LLM(tiny(family), num_blocks=4), []
+    monkeypatch.setattr(
+        modules, "rope_and_cache", lambda *a, **k: calls.append(kg.rope_and_cache(*a, **k))
+    )
+    llm.generate([1, 2], sampled(max_tokens=3))
+    assert len(calls) == 2 * 3
+
+
+@pytest.mark.parametrize(
+    ("family", "fused"),
+    [
+        ("qwen2", {"DecoderLayer", "Attention", "RotaryEmbedding", "MLP", "RMSNorm"}),
+        ("qwen3_5_text", {"MLP", "RMSNorm", "RMSNormGated"}),
+    ],
+)
+def test_a_fused_model_is_right(device, family, fused):
+    sizes = {"intermediate_size": 128, "head_dim": 32}
+    model = tiny(family, **sizes).to(device, torch.float16)
+    llm = kg.LLM(model, num_blocks=8, max_num_batched_tokens=24, max_num_seqs=2)
+    found = {type(x).__name__ for x in llm._engine.model._module.modules() if "forward" in vars(x)}
+    assert {name.removeprefix("Qwen2").removeprefix("Qwen3_5") for name in found} == fused
+    results = llm.generate(random_tokens(18), sampled(max_tokens=2, logprobs=VOCAB))
+    assert logprob_errors(model, results).median() < 0.02
+
+
+@torch.no_grad()
+def layer_of_llama(capability):
+    q, k, v, gate = linears_of(4096, [4096, 1024, 1024, 4096], False, "cpu", torch.bfloat16)
+    few, many = (torch.zeros(1, rows, 4096).bfloat16() for rows in (1, 65))
+    ops.rms_norm(many, few[0, 0], 1e-5, residual=many)
+    ops.project_qkv(few, (q, k, v), True)
+    for x in (few, many):
+        ops.swiglu(x, gate, q, True)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_compile_with_wide_loads_and_no_spills(capability):
+    binaries = compile_launches(layer_of_llama, capability)
+    assert [each.stack for each in binaries] == [0, 0, 0, 0]
+    assert not any("ld.global.b16" in each.ptx for each in binaries)
+    assert all("cp.async.cg" in each.ptx for each in binaries[1:3])
