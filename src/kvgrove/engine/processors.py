@@ -54,6 +54,7 @@ class Processor:
     def __init__(self, rules: Rules) -> None:
         self.rules, self.tokens = rules, array("i")
         self.matcher = rules.grammar.start.deep_copy() if rules.grammar else None
+        self.prompt: Tensor | None = None  # that of its rules, on the device once it is needed
 
     def accept(self, token: int) -> str | None:
         """Returns why the grammar cannot go on, if it has grown too complex to follow."""
@@ -77,6 +78,7 @@ def process(logits: Tensor, processors: Sequence[Processor | None]) -> None:
     rows = [(row, each) for row, each in enumerate(processors) if each]
     biases: list[Edit] = []
     repeats: list[Edit] = []
+    prompts: list[Edit] = []
     presences: list[Edit] = []
     additions: list[Edit] = []
     for row, each in rows:
@@ -84,7 +86,10 @@ def process(logits: Tensor, processors: Sequence[Processor | None]) -> None:
         if rules.bias:
             biases.append((row, *rules.bias))
         if rules.prompt is not None:
-            repeats += [(row, seen, params.repetition_penalty) for seen in (rules.prompt, drawn)]
+            if each.prompt is None:
+                each.prompt = upload_array(rules.prompt, logits.device)
+            repeats.append((row, drawn, params.repetition_penalty))
+            prompts.append((row, each.prompt, params.repetition_penalty))
         if params.presence_penalty:
             presences.append((row, drawn, params.presence_penalty))
         if params.frequency_penalty:
@@ -92,18 +97,19 @@ def process(logits: Tensor, processors: Sequence[Processor | None]) -> None:
         if banned := each.banned():
             additions.append((row, banned, -math.inf))
 
-    def assign(change: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], object]:
-        return lambda at, by: flat.index_copy_(0, at, change(flat[at], by))  # once, if listed twice
+    def assign(change: Callable[[Tensor, Tensor], Tensor], at: Tensor, by: Tensor) -> None:
+        flat.index_copy_(0, at, change(flat[at], by))  # once, if listed twice
 
     flat = logits.view(-1)
-    for edits, apply in (
-        (biases, assign(torch.add)),
-        (repeats, assign(lambda x, penalty: torch.where(x > 0, x / penalty, x * penalty))),
-        (presences, assign(torch.sub)),
-        (additions, lambda at, by: flat.index_add_(0, at, by)),
-    ):
-        if edits:
-            apply(*_upload(edits, logits))
+    if biases:
+        assign(torch.add, *_upload(biases, logits))
+    if repeats:
+        seen = zip(_upload(repeats, logits), _spread(prompts, logits), strict=True)
+        assign(lambda x, by: torch.where(x > 0, x / by, x * by), *map(torch.cat, seen))
+    if presences:
+        assign(torch.sub, *_upload(presences, logits))
+    if additions:
+        flat.index_add_(0, *_upload(additions, logits))
     _keep_allowed(
         logits,
         [(row, each) for row, each in rows if each.matcher or each.rules.allowed is not None],
@@ -118,6 +124,17 @@ def _upload(edits: list[Edit], logits: Tensor) -> tuple[Tensor, Tensor]:
     )
     numbers = np.concatenate([np.full(len(tokens), by, np.float32) for _, tokens, by in edits])
     return upload_array(places, logits.device), upload_array(numbers, logits.device)
+
+
+def _spread(edits: list[Edit], logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for tokens that are on the device: prompts are too long to list in every step."""
+    rows, tokens, numbers = zip(*edits, strict=True)
+    starts = np.array(rows) * logits.shape[1]
+    listed = (starts, np.array([*map(len, tokens)]), np.array(numbers, np.float32))
+    first, counts, by = (upload_array(each, logits.device) for each in listed)
+    joined = torch.cat(tokens)
+    owners = torch.repeat_interleave(counts, output_size=len(joined))
+    return first[owners] + joined, by[owners]
 
 
 def _keep_allowed(logits: Tensor, rows: list[tuple[int, Processor]]) -> None:
