@@ -37,7 +37,7 @@ test-families: .venv/ready
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror src/kvgrove/attn/backends/hopper/csrc/*
+	$(BIN)/clang-format --dry-run --Werror $$(find src -name '*.cu*')
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 

@@ -45,7 +45,8 @@ class TensorMaps(ctypes.Structure):
 
 def read_struct(header: Path, name: str) -> Any:
     """The struct `name` of a CUDA header, for ctypes. It has no arrays, and a pointer to a line."""
-    kinds = {"TensorMaps": TensorMaps, "i64": c_int64, "int": c_int, "float": c_float}
+    kinds: dict[str, Any] = {"i64": c_int64, "int": c_int, "float": c_float}
+    kinds |= {"TensorMap": TensorMap, "TensorMaps": TensorMaps}
     body = header.read_text().partition(f"struct {name} {{")[2].partition("\n};")[0]
     fields: list[tuple[str, Any]] = [
         (field, c_void_p if pointer else kinds[kind])

@@ -9,6 +9,8 @@ from cuda.bindings import nvrtc
 
 from kvgrove.runtime import driver, internals
 
+_SHARED = Path(__file__).parent / "csrc"
+
 
 class Binary(NamedTuple):
     cubin: bytes
@@ -26,11 +28,12 @@ def compiler_is_usable() -> bool:
 
 
 def compile_source(main: Path, generated: Mapping[str, str], architecture: str) -> Binary:
-    """Compile `main`, which may include the headers beside it and those that are `generated`.
+    """Compile `main`, which may include `generated` headers, those beside it, and `csrc/`'s.
 
     The result is kept on disk, in Triton's cache.
     """
-    sources = {path.name: path.read_text() for path in (main, *sorted(main.parent.glob("*.cuh")))}
+    headers = sorted(path for folder in (main.parent, _SHARED) for path in folder.glob("*.cuh"))
+    sources = {path.name: path.read_text() for path in (main, *headers)}
     sources |= generated
     options = [f"-arch={architecture}", "-std=c++17", "-default-device", "-fmad=false"]
     options += ["-Xptxas=-v", *["--no-cache"] * (_compiler_version() >= (12, 9))]

@@ -16,3 +16,15 @@ class TreeArgs(NamedTuple):
     scale: float
     window: int | None
     softcap: float | None
+
+
+class BackwardArgs(NamedTuple):
+    """What the backward kernels take besides. They fill the last four."""
+
+    out: Tensor  # [T, heads, value dim], as is d_out
+    lse: Tensor  # [heads, T or more], as is delta
+    d_out: Tensor
+    delta: Tensor
+    dq: Tensor
+    dk: Tensor  # [T, parts, dim] in float32: each part is the sum over some heads of a group
+    dv: Tensor

@@ -1,4 +1,4 @@
-"""The Triton backend of tree attention. No binary depends on the tree or on its size."""
+"""Tree attention on a GPU. No binary depends on the tree or on its size."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvgrove.runtime.gpu import describe_gpu
 from kvgrove.runtime.scalars import padded
-from kvgrove.tree.arguments import TreeArgs
+from kvgrove.tree.arguments import BackwardArgs, TreeArgs
+from kvgrove.tree.hopper import launch as hopper
 from kvgrove.tree.kernels.backward import tree_attention_dkv, tree_attention_dq
 from kvgrove.tree.kernels.forward import tree_attention_forward
 from kvgrove.tree.tiles import KernelTiles, Tiles, choose_tiles
@@ -37,12 +38,10 @@ class Strided(NamedTuple):
 
 def forward(args: TreeArgs, out: Tensor, lse: Tensor) -> None:
     """Fill `out` [T, heads, value dim] and `lse` [heads, T or more]."""
-    tiles, (tokens, heads, _) = _tiles(args).forward, args.q.shape
-    m, n = tiles.block_m, tiles.block_n
     q, k, v, result = map(_padded, (args.q, args.k, args.v, out))
     sinks = None if args.sinks is None else args.sinks.float().clone()
-    tensors = _tiled(q, m), _tiled(k, n), _tiled(v, n), _tiled(result, m), sinks
-    _launch(tree_attention_forward, cdiv(tokens, m) * heads, tiles, tensors, lse, args)
+    dense = args._replace(q=q, k=k, v=v, sinks=sinks)
+    (hopper.forward if hopper.supports(dense) else _forward)(dense, result, lse)
     if result is not out:
         out.copy_(result[..., : out.shape[2]])
 
@@ -51,26 +50,44 @@ def backward(
     args: TreeArgs, out: Tensor, lse: Tensor, d_out: Tensor, delta: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v. Fills `delta`, like `lse`, with each `out` dot `d_out`."""
-    tiles, (tokens, heads, _) = _tiles(args), args.q.shape
     q, k, v, out, d_out = map(_padded, (args.q, args.k, args.v, out, d_out))
+    dense, (tokens, heads, _) = args._replace(q=q, k=k, v=v), q.shape
+    is_hopper = hopper.supports(dense)
+    kv_tiles = cdiv(tokens, hopper.BLOCK if is_hopper else _tiles(args).dkv.block_n)
+    parts = heads // _heads_per_cta(args, kv_tiles)
+    dk, dv = (lse.new_empty(tokens, parts, x.shape[2]) for x in (k, v))
+    into = BackwardArgs(out, lse, d_out, delta, q.new_empty(q.shape), dk, dv)
+    (hopper.backward if is_hopper else _backward)(dense, into)
+    return into.dq[..., : args.q.shape[2]].contiguous(), _summed(dk, args.k), _summed(dv, args.v)
 
-    m, n, dq = tiles.dq.block_m, tiles.dq.block_n, q.new_empty(q.shape)
+
+def _forward(args: TreeArgs, out: Tensor, lse: Tensor) -> None:
+    tiles, (tokens, heads, _) = _tiles(args).forward, args.q.shape
+    m, n = tiles.block_m, tiles.block_n
+    tensors = _tiled(args.q, m), _tiled(args.k, n), _tiled(args.v, n), _tiled(out, m), args.sinks
+    _launch(tree_attention_forward, cdiv(tokens, m) * heads, tiles, tensors, lse, args)
+
+
+def _backward(args: TreeArgs, into: BackwardArgs) -> None:
+    (q, k, v), (out, lse, d_out, delta, dq, dk, dv) = args[:3], into
+    tiles, (tokens, heads, _), parts = _tiles(args), q.shape, dk.shape[1]
+
+    m, n = tiles.dq.block_m, tiles.dq.block_n
     tensors = _tiled(q, m), _tiled(k, n), _tiled(v, n), *(_tiled(x, m) for x in (out, d_out, dq))
     _launch(tree_attention_dq, cdiv(tokens, m) * heads, tiles.dq, (*tensors, delta), lse, args)
 
     m, n = tiles.dkv.block_m, tiles.dkv.block_n
-    per_cta = _heads_per_cta(args, cdiv(tokens, n))
-    parts = heads // per_cta
-    dk, dv = (lse.new_empty(tokens, parts, x.shape[2]) for x in (k, v))
     tensors = _tiled(q, m), _tiled(k, n), _tiled(v, n), _tiled(d_out, m), _tiled(dk, n)
-    tensors += (_tiled(dv, n), per_cta, delta)
+    tensors += (_tiled(dv, n), heads // parts, delta)
     _launch(tree_attention_dkv, cdiv(tokens, n) * parts, tiles.dkv, tensors, lse, args)
-    return dq[..., : args.q.shape[2]].contiguous(), _summed(dk, args.k), _summed(dv, args.v)
 
 
 def _summed(parts: Tensor, like: Tensor) -> Tensor:
     _, kv_heads, dim = like.shape
-    return torch.unflatten(parts[..., :dim], 1, (kv_heads, -1)).sum(2).to(like.dtype)
+    parts = parts[..., :dim]
+    if parts.shape[1] > kv_heads:
+        parts = torch.unflatten(parts, 1, (kv_heads, -1)).sum(2)
+    return parts.to(like.dtype).contiguous()
 
 
 def _tiles(args: TreeArgs) -> KernelTiles:

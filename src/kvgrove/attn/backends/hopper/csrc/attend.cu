@@ -9,7 +9,7 @@
 
 #include "constants.cuh"  // from `compile.py`
 
-// Each of these builds on those before it.
+// Each of these builds on those before it. The first two are in `runtime/csrc/`.
 #include "ptx.cuh"
 #include "wgmma.cuh"
 #include "arguments.cuh"

@@ -2,6 +2,16 @@
 
 constexpr int LOADER_THREADS = 64;
 
+// Four FP8 values as float16, which holds them exactly.
+inline uint2 upcast(u32 four) {
+  uint2 wide;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2." FP8_FORMAT
+      "x2 %0, low; cvt.rn.f16x2." FP8_FORMAT "x2 %1, high; }"
+      : "=r"(wide.x), "=r"(wide.y)
+      : "r"(four));
+  return wide;
+}
+
 // Loads q or q_pe. Each thread finds the addresses of a few rows, and eight threads copy each row.
 template <int FIRST, int CHUNKS, int DIM>
 struct QLoader {

@@ -12,6 +12,9 @@ constexpr int ACC_CHUNKS = LATENT ? FIRST_CHUNKS / 2 : SECOND_CHUNKS;  // of one
 
 constexpr int K = 0, V = 1;  // the caches: for MLA, the latent and the rotary part
 
+// FP8 becomes float16 in one instruction and bfloat16 in four, so with it Q is converted instead.
+constexpr bool MMA_BFLOAT16 = BFLOAT16 && !FP8;
+
 // The first row of Q that a consumer warpgroup has.
 inline int first_m(int warpgroup) { return LATENT ? 0 : warpgroup * CHUNK; }
 

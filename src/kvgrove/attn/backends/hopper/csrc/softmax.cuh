@@ -6,17 +6,6 @@ constexpr float LOWEST = -3.4028234663852886e38f;
 constexpr float LEAST_NORMAL = 1.1754943508222875e-38f;
 #define INF __int_as_float(0x7f800000)
 
-// Reductions over the four lanes that share a row.
-inline float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(FULL_MASK, x, 1));
-  return fmaxf(x, __shfl_xor_sync(FULL_MASK, x, 2));
-}
-
-inline float quad_sum(float x) {
-  x += __shfl_xor_sync(FULL_MASK, x, 1);
-  return x + __shfl_xor_sync(FULL_MASK, x, 2);
-}
-
 // Good to a few float32 roundings, which `tanh.approx` is not.
 __forceinline__ float tanh_exact(float x) {
   float square = x * x;

@@ -10,7 +10,7 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// Programmatic dependent launch. Until `griddep_wait`, only the plan may be read.
+// Programmatic dependent launch. Until `griddep_wait`, nothing recent may be read.
 
 inline void griddep_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
@@ -181,6 +181,15 @@ inline void tma_load(u32 to, const TensorMap& map, TmaBox box, u64 hint, MBarrie
       : "memory");
 }
 
+// Both addresses and the size are multiples of 16.
+inline void bulk_load(u32 to, const void* from, int bytes, MBarrier done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(done.at)
+      : "memory");
+}
+
 // Into L2, which every write goes through. So this is safe before `griddep_wait`.
 inline void tma_prefetch(const TensorMap& map, TmaBox box) {
   asm volatile(
@@ -221,14 +230,4 @@ inline float from_float16(u32 bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((unsigned short)bits));
   return x;
-}
-
-// Four FP8 values as float16, which holds them exactly.
-inline uint2 upcast(u32 four) {
-  uint2 wide;
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2." FP8_FORMAT
-      "x2 %0, low; cvt.rn.f16x2." FP8_FORMAT "x2 %1, high; }"
-      : "=r"(wide.x), "=r"(wide.y)
-      : "r"(four));
-  return wide;
 }

@@ -4,9 +4,6 @@
 // In shared memory, operands lie in chunks of 64 x 64 with TMA's 128-byte swizzle: the eight
 // 16-byte vectors of a row are permuted by the row's number, so that reads have no bank conflicts.
 
-// FP8 becomes float16 in one instruction and bfloat16 in four, so with it Q is converted instead.
-constexpr bool MMA_BFLOAT16 = BFLOAT16 && !FP8;
-
 constexpr int CHUNK = 64;
 constexpr int ROW_BYTES = 2 * CHUNK;
 constexpr int CHUNK_BYTES = CHUNK * ROW_BYTES;
@@ -37,6 +34,17 @@ struct Acc {
     for (int i = 0; i < 32; ++i) asm volatile("" : "+f"(values[i])::"memory");
   }
 };
+
+// Reductions over the four lanes that share a row.
+inline float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(FULL_MASK, x, 1));
+  return fmaxf(x, __shfl_xor_sync(FULL_MASK, x, 2));
+}
+
+inline float quad_sum(float x) {
+  x += __shfl_xor_sync(FULL_MASK, x, 1);
+  return x + __shfl_xor_sync(FULL_MASK, x, 2);
+}
 
 // wgmma's descriptor of an operand in shared memory.
 struct SmemDescriptor {

@@ -1,0 +1,1 @@
+"""Tree attention for Hopper, in CUDA."""
