@@ -1,9 +1,11 @@
 """vLLM's real engine on a GPU, with its defaults: graphs, compiling and async scheduling.
 
-vLLM must be installed, and kvgrove with its entry point. Each engine takes minutes to start.
+vLLM must be installed, and kvgrove with its entry point. Each engine takes minutes to start, so
+run the cases side by side. `-rP` shows each one's figures, in a line that begins with "figures:".
 """
 
-import os
+import re
+import time
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -35,7 +37,9 @@ ENGINE = {
 }
 FP8 = {"kv_cache_dtype": "fp8"}
 # As by default: vLLM captures graphs once to measure their memory, before it sizes its cache.
-MEASURED = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}
+# It counts what other engines take meanwhile as its own, so only one engine here does this.
+MEASURED = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.5}
+LOG_SECONDS = 0.5
 
 
 class Case(NamedTuple):
@@ -44,10 +48,17 @@ class Case(NamedTuple):
     options: dict | None = None
     drafts: bool = False
     invariant: bool = False
+    watch_syncs: bool = False
+
+
+class Run(NamedTuple):
+    samples: list  # each as its prompt, and its tokens with logprobs
+    alone: list | None = None  # the second prompt's, from an empty cache
+    accepted: float | None = None  # the share of the greedy drafts
 
 
 CASES = {
-    "dense": Case("plain", GQA, MEASURED),
+    "dense": Case("plain", GQA, watch_syncs=True),
     "windows-and-sinks": Case("sinks", GQA | {"head_dim": 64}),
     "fp8": Case("plain", GQA, FP8),
     "batch-invariant": Case("plain", GQA, invariant=True),
@@ -73,8 +84,7 @@ def prompt_tree():
 
 
 def generate(model, backend, case):
-    """In a process of its own. Returns each sample as its prompt, and its tokens with logprobs."""
-    os.environ["VLLM_BATCH_INVARIANT"] = str(int(case.invariant))
+    """In a process of its own."""
     from vllm import SamplingParams
 
     options = ENGINE | (case.options or {}) | {"disable_log_stats": False}
@@ -97,16 +107,17 @@ def generate(model, backend, case):
             kinds = ("draft", "accepted")
             return np.array([counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in kinds])
 
-        found = samples(prompts, params)
-        if case.invariant and backend != "auto":
+        run = Run(samples(prompts, params))
+        if case.invariant:
             llm.reset_prefix_cache()
-            assert samples(prompts[1:2], params[1:2]) == found[5:10]
-        if case.drafts and backend != "auto":  # it drafts for itself, so only near ties part them
+            run = run._replace(alone=samples(prompts[1:2], params[1:2]))
+        if case.drafts:
             before = drafts()
             llm.generate(prompts, SamplingParams(temperature=0, max_tokens=32, ignore_eos=True))
             made, accepted = drafts() - before
-            assert accepted > 0.7 * made
-    return found
+            run = run._replace(accepted=accepted / made)
+        time.sleep(2 * LOG_SECONDS)
+    return run
 
 
 @torch.no_grad()
@@ -128,21 +139,48 @@ def mean_error(folder, samples, found=None):
     return (found - logprobs_in_transformers(folder, samples, torch.float32)).abs().mean().item()
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_the_error_is_near_that_of_the_default_backend(case, tmp_path):
-    """Where that does not start, the peer is transformers in the same precision."""
-    from tests.vllm.models import Fp8Cache, save_model
+def peer_and_its_error(model, case, samples):
+    """Where the default backend does not start, the peer is transformers in the same precision."""
+    from tests.vllm.models import Fp8Cache
 
-    model = save_model(case.feature, tmp_path, torch.bfloat16, **SIZES | case.config)
-    ours = in_new_process(
-        generate, model, "KVGROVE_MLA" if "mla" in case.feature else "KVGROVE", case
-    )
+    # Neither drafts nor the cache's size change the error, and each would cost minutes.
+    plain = case._replace(drafts=False, options=None if case.options == MEASURED else case.options)
     try:
-        allowed = 1.25 * mean_error(model, in_new_process(generate, model, "auto", case))
+        run = in_new_process(generate, model, "auto", plain)
     except ValueError as error:
         if "did not start" not in str(error):
             raise
         cache = [Fp8Cache] * (case.options == FP8)
-        rounded = logprobs_in_transformers(model, ours, torch.bfloat16, *cache)
-        allowed = 1.25 * mean_error(model, ours, rounded)
-    assert mean_error(model, ours) <= allowed
+        rounded = logprobs_in_transformers(model, samples, torch.bfloat16, *cache)
+        return "transformers", mean_error(model, samples, rounded)
+    if case.invariant:  # if not, the fault lies outside attention
+        print(f"figures: the default backend is invariant: {run.alone == run.samples[5:10]}")
+    return "the default backend", mean_error(model, run.samples)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_error_is_near_that_of_the_default_backend(name, tmp_path, monkeypatch, capfd):
+    from tests.vllm.models import save_model
+
+    case = CASES[name]
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.setenv("VLLM_LOG_STATS_INTERVAL", str(LOG_SECONDS))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(case.invariant)))
+    if case.watch_syncs:
+        monkeypatch.setenv("VLLM_GPU_SYNC_CHECK", "warn")
+    model = save_model(case.feature, tmp_path / "model", torch.bfloat16, **SIZES | case.config)
+    backend = "KVGROVE_MLA" if "mla" in case.feature else "KVGROVE"
+
+    run = in_new_process(generate, model, backend, case)
+    print(log := "".join(capfd.readouterr()))
+    saved = max(map(float, re.findall(r"saved by shared prefixes: ([\d.]+)%", log)), default=0)
+    error = mean_error(model, run.samples)
+    print(f"figures: {name}: error {error:.4f}, {saved}% saved, drafts accepted: {run.accepted}")
+    peer, peers_error = peer_and_its_error(model, case, run.samples)
+    print(f"figures: {name}: {error / peers_error:.2f}x the {peers_error:.4f} of {peer}")
+
+    assert error <= 1.25 * peers_error
+    assert not case.invariant or run.alone == run.samples[5:10]
+    assert not case.drafts or run.accepted > 0.7  # it drafts for itself: only near ties part them
+    assert saved > 0
+    assert not re.findall(r"kvgrove/\S+\.py:\d+: \w*Warning: .*sync.*", log)
