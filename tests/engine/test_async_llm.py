@@ -44,8 +44,10 @@ class Gate:
         self._steps.release(steps)
 
 
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("num_blocks", [9, 99])
-def test_requests_get_what_llm_gives(llama, num_blocks):
+def test_requests_get_what_llm_gives(place, num_blocks):
+    llama = tiny("llama").to(place)
     settings = {"tokenizer": byte_tokenizer(), "block_size": 4, "num_blocks": num_blocks}
     params = sampled(n=3, logprobs=1, prompt_logprobs=0, presence_penalty=1, stop=["a", "E"])
     engine = kg.AsyncLLM(llama, **settings)

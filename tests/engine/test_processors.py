@@ -104,6 +104,23 @@ def test_the_kernel_draws_by_the_same_rules(device):
     check(model, llm.generate(PROMPT, params)[0], params)
 
 
+@pytest.mark.gpu
+def test_the_rules_hold_under_graphs_and_preemption():
+    model, tokenizer = tiny("llama").cuda(), byte_tokenizer()
+    sizes = {"block_size": 4, "num_blocks": 14, "max_num_seqs": 8}
+    llm = kg.LLM(model, tokenizer=tokenizer, logprobs_mode="processed_logprobs", **sizes)
+    penalties = {"repetition_penalty": 1.7, "presence_penalty": 0.6, "frequency_penalty": 2}
+    chosen = [penalties, {"logit_bias": {7: 3.0}, "allowed_token_ids": [7, 8, 9]}, {}]
+    params = [sampled(n=3, max_tokens=12, logprobs=3, **own) for own in chosen]
+    digits = kg.StructuredOutputsParams(regex="[0-9]{3}-[0-9]{4}")
+    last = sampled(n=3, max_tokens=12, ignore_eos=False, structured_outputs=digits)
+    *results, constrained = llm.generate([PROMPT] * 4, [*params, last])
+    for result, own in zip(results, params, strict=True):
+        check(model, result, own)
+    assert all(re.fullmatch(digits.regex, each.text) for each in constrained.outputs)
+    assert llm.stats.preemptions
+
+
 def test_by_default_logprobs_are_the_models_own(llama, tight):
     params = sampled(logprobs=0, temperature=0.5, logit_bias={"7": 99})  # as JSON has the key
     (output,) = tight.generate(PROMPT, params)[0].outputs

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kvgrove as kg
-from kvgrove.runtime.gpu import Gpu
+from kvgrove.runtime.gpu import Gpu, describe_gpu
 from kvgrove.tree import tiles
 from tests.tree.forests import each_row_alone, random_rows
 
@@ -83,6 +83,22 @@ def test_a_gpu_without_tma(device, small_tiles, monkeypatch):
 def test_large_forests(dim, options):
     tree = kg.pack_tree(random_rows(dim, count=24, longest=900), "cuda")
     assert_as_exact_as_pytorch(tree, torch.bfloat16, (12, 2), (dim, dim), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_hoppers_kernels_on_random_forests(seed, monkeypatch):
+    if not describe_gpu(torch.device("cuda:0")).hopper:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.delattr("kvgrove.tree.launch._launch")  # so Triton's cannot run
+    monkeypatch.setattr("kvgrove.tree.launch._WAVES", [8, 0.01][seed // 6])
+    tree = kg.pack_tree(random_rows(seed, count=30, longest=[9, 130, 1500][seed % 3]), "cuda")
+    dtype, dim = [torch.bfloat16, torch.float16][seed % 2], [128, 64][seed // 2 % 2]
+    options = {"sinks": seed % 5 == 0, "scale": [None, None, 0.6][seed // 4]}
+    assert_as_exact_as_pytorch(tree, dtype, (6, 2), (dim, dim), **options)
+    tensors = operands(tree, dtype, (6, 2), (dim, dim))
+    first, again = (results(kg.tree_attention, tree, tensors) for _ in range(2))
+    assert all(map(torch.equal, first, again))
 
 
 def test_the_reference_is_exact_in_float64():

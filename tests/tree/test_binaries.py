@@ -1,5 +1,6 @@
 """The kernels compile for real GPUs, fit them, and keep what makes them fast."""
 
+import re
 from functools import partial
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import kvgrove as kg
+from kvgrove.tree.hopper import launch as hopper
 from tests.attn.backends.test_triton import GPUS, fit
 from tests.offline import compile_launches
 
@@ -40,3 +42,11 @@ def test_the_widest_heads_with_every_option_fit_in_shared_memory(capability):
     launches = launches_of(GPUS[capability], *[(20, *shape, options) for shape in shapes])
     assert len(launches) == 9
     assert fit(launches, GPUS[capability])
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 128), (torch.float16, 64)])
+def test_hoppers_kernels_fit_their_registers_with_their_products_asynchronous(dtype, dim):
+    report = hopper.build(dtype, dim).report
+    assert report.count("Used 168 registers") == 3  # which the warpgroups then trade
+    assert not re.search("warning|Performance Loss", report), report
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", report))) <= 8  # a producer's
