@@ -96,11 +96,12 @@ def layer_of_llama(capability):
     ops.project_qkv(few, (q, k, v), True)
     for x in (few, many):
         ops.swiglu(x, gate, q, True)
+    ops.rms_norm(heads := many.view(-1, 128), heads[0], 1e-5, 1, gate=heads)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_compile_with_wide_loads_and_no_spills(capability):
     binaries = compile_launches(layer_of_llama, capability)
-    assert [each.stack for each in binaries] == [0, 0, 0, 0]
+    assert [each.stack for each in binaries] == [0] * 5
     assert not any("ld.global.b16" in each.ptx for each in binaries)
     assert all("cp.async.cg" in each.ptx for each in binaries[1:3])

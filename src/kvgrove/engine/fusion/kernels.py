@@ -68,11 +68,11 @@ def silu_and_mul(
 def _product(
     x: tl.tensor, weight: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """[BLOCK_M, BLOCK_N]: every row of x, times the rows of a matrix from `weight` on."""
+    """A tile: every row of x, times the rows of a matrix from `weight` on."""
     row, output, column = tl.arange(0, TILE[0]), tl.arange(0, TILE[1]), tl.arange(0, TILE[2])
     x += row[:, None] * WIDTH + column[None, :]
     weight += output[None, :] * WIDTH + column[:, None]
-    total = tl.zeros([TILE[0], TILE[1]], tl.float32)
+    total = tl.full([TILE[0], TILE[1]], 0.0, tl.float32)
     for start in range(0, WIDTH, TILE[2]):
         inside = start + column < WIDTH
         inputs = tl.load(x + start, (row < rows)[:, None] & inside[None, :], 0.0)
