@@ -89,7 +89,8 @@ def test_each_row_finds_its_own_past(windows, has_full, seed, monkeypatch):
     assert cache.stats.hit_tokens > 0
     assert not cache._pool.device.holders.any()
     assert not cache._pool.host.holders.any()
-    assert not num_states or cache.states.num_free == num_states
+    assert not num_states or cache.states._slots.num_unwanted == num_states
+    assert not num_states or not cache.states._slots.wants
     cache.reset()
     assert cache.lookup(stem) == 0
 

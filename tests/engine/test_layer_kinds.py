@@ -122,6 +122,24 @@ def test_a_state_is_saved_where_a_prompt_parts_with_an_earlier_one():
     assert [generate(model, llm, each)[0].num_cached_tokens for each in prompts] == [0, 0, 64]
 
 
+def test_samples_that_decode_do_not_evict_the_state_of_their_prompt():
+    model = model_of("qwen3_5_text")
+    counts = count_tokens(llm := engine(model, num_states=16))  # for 14 samples at a time
+    generate(model, llm, COMMON, sampled(n=16, max_tokens=13, logprobs=5))
+    assert sum(counts) == 70 + 6 + 16 * 12
+
+
+def test_a_turn_does_not_evict_the_state_that_a_waiting_turn_starts_from():
+    model = model_of("qwen3_5_text")
+    llm = engine(model, num_states=5, max_num_seqs=1, num_blocks=128)
+    prompts = [random_tokens(70, seed) for seed in range(4)]
+    for cached in (0, 64):
+        results = generate(model, llm, prompts, sampled(max_tokens=2, logprobs=5))
+        assert [each.num_cached_tokens for each in results] == [cached] * 4
+        prompts = [each + COMMON[:64] for each in prompts]
+    assert not llm._engine.blocks.states._slots.wants
+
+
 def test_prompts_do_not_wait_for_a_prefix_whose_state_is_not_saved():
     counts = count_tokens(llm := engine(model_of("qwen3_5_text")))
     llm.generate([[*COMMON[:40], each] for each in range(5)], sampled(max_tokens=1))

@@ -5,8 +5,8 @@ needs that one. So forking, saving and hitting only change who holds a slot, and
 """
 
 from bisect import insort
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -25,28 +25,36 @@ _WORTH_A_STOP = 64  # tokens that a saved state must spare a later prompt, as sa
 
 
 class _Slots:
-    """A slot is held, or idle (findable until it is the least recently used), or empty."""
+    """A slot is held, or idle (findable until it is the least recently used), or empty.
+
+    Idle ones whose key is wanted, by a live sequence or a waiting prompt, are evicted last.
+    """
 
     def __init__(self, size: int) -> None:
         self.holders = [0] * size
         self.slot_of: dict[bytes, int] = {}
         self.key_of: dict[int, bytes] = {}
+        self.wants = Counter[bytes]()
         self._empty = list(reversed(range(size)))
-        self._idle = OrderedDict[int, None]()
+        self._idle, self._wanted = OrderedDict[int, None](), OrderedDict[int, None]()
+
+    @property
+    def num_unwanted(self) -> int:
+        return len(self._empty) + len(self._idle)
 
     @property
     def num_free(self) -> int:
-        return len(self._empty) + len(self._idle)
+        return self.num_unwanted + len(self._wanted)
 
     def take(self) -> int:
         if not self._empty:
-            self.forget(self.key_of[next(iter(self._idle))])
+            self.forget(self.key_of[next(iter(self._idle or self._wanted))])
         self.holders[slot := self._empty.pop()] = 1
         return slot
 
     def hold(self, slot: int) -> int:
         if slot != BLANK:
-            self._idle.pop(slot, None)
+            self._unlist(slot)
             self.holders[slot] += 1
         return slot
 
@@ -55,7 +63,7 @@ class _Slots:
             return
         self.holders[slot] -= 1
         if not self.holders[slot] and slot in self.key_of:
-            self._idle[slot] = None
+            (self._wanted if self.wants[self.key_of[slot]] else self._idle)[slot] = None
         elif not self.holders[slot]:
             self._empty.append(slot)
 
@@ -66,8 +74,20 @@ class _Slots:
         if (slot := self.slot_of.pop(key, None)) is not None:
             del self.key_of[slot]
             if not self.holders[slot]:
-                del self._idle[slot]
+                self._unlist(slot)
                 self._empty.append(slot)
+
+    def want(self, key: bytes, change: int) -> None:
+        """This counts as a use."""
+        self.wants[key] += change
+        if not self.wants[key]:
+            del self.wants[key]
+        if key in self.slot_of:
+            self.drop(self.hold(self.slot_of[key]))
+
+    def _unlist(self, slot: int) -> None:
+        self._idle.pop(slot, None)
+        self._wanted.pop(slot, None)
 
 
 @dataclass(slots=True)
@@ -76,14 +96,16 @@ class _Held:
     target: int | None = None  # that its next step writes
     latest: bytes = b""  # the key of the state that it last saved in passing
     stops: list[int] = field(default_factory=list)  # the lengths ahead at which it is to be saved
-    saved: dict[int, bytes] = field(default_factory=dict)  # and those behind
+    saved: dict[int, bytes] = field(default_factory=dict)  # and those behind, which it wants
+    awaited: set[int] = field(default_factory=set)  # the lengths that others will start from
 
 
 class States:
     """A `LayerCache` of `size` slots.
 
     A state at the end of a block is saved under that block's key. Those that a sequence was told to
-    stop for stay until they are evicted. Of the others that it passes, only the latest does.
+    stop for stay until they are evicted. Of the others that it passes, only the latest does, and
+    that one takes no slot from a state that a live sequence stopped for or started from.
     """
 
     def __init__(self, size: int, block_size: int) -> None:
@@ -98,11 +120,26 @@ class States:
 
     def clear(self) -> None:
         self._slots = _Slots(self.size)
+        self._claims: dict[object, bytes] = {}
 
-    def save_at(self, sequence: CachedSequence, blocks: Iterable[int]) -> None:
+    def claim(self, owner: object, keys: Callable[[], list[bytes]]) -> None:
+        """Want the state that a waiting prompt would hit. Its keys are made only if one could."""
+        if self._slots.slot_of and (blocks := self.reach(own := keys())):
+            self._claims[owner] = key = own[blocks - 1]
+            self._slots.want(key, 1)
+
+    def unclaim(self, owner: object) -> None:
+        if key := self._claims.pop(owner, None):
+            self._slots.want(key, -1)
+
+    def save_at(
+        self, sequence: CachedSequence, blocks: Iterable[int], awaited: bool = False
+    ) -> None:
         """For later prompts, after each of so many blocks, where that pays."""
-        stops = self._held[sequence].stops
-        for length in sorted(each * self._block_size for each in blocks):
+        held, lengths = self._held[sequence], sorted(each * self._block_size for each in blocks)
+        held.awaited.update(lengths if awaited else ())
+        stops = held.stops
+        for length in lengths:
             before = [each for each in stops if each <= length and each % self._block_size == 0]
             if length - max(before, default=sequence.num_committed) >= _WORTH_A_STOP:
                 insort(stops, length)
@@ -110,6 +147,7 @@ class States:
     def keep_at(self, sequence: CachedSequence, lengths: Iterable[int]) -> None:
         """For `truncate`, at each of these lengths, for as long as there is room."""
         held = self._held[sequence]
+        held.awaited.update(lengths := list(lengths))
         held.stops = sorted({*held.stops, *(n for n in lengths if n > sequence.num_committed)})
 
     def coming(self, sequence: CachedSequence, keys: list[bytes]) -> list[bytes]:
@@ -126,7 +164,9 @@ class States:
 
     def start(self, sequence: CachedSequence, keys: list[bytes]) -> None:
         slot = self._slots.slot_of[keys[-1]] if keys else BLANK
-        self._held[sequence] = _Held(self._slots.hold(slot))
+        self._held[sequence] = held = _Held(self._slots.hold(slot))
+        if keys:
+            self._want(held, sequence.num_cached, keys[-1])
 
     def prepare(self, spans: Sequence[Span]) -> None:
         for sequence, _, _ in spans:
@@ -155,7 +195,10 @@ class States:
         held = self._held[sequence]
         self._drop_target(held)
         for fork in forks:
-            self._held[fork] = _Held(self._slots.hold(held.slot), latest=held.latest)
+            self._held[fork] = own = _Held(self._slots.hold(held.slot), latest=held.latest)
+            for length, key in held.saved.items():
+                if length % self._block_size == 0:
+                    self._want(own, length, key)
 
     def can_truncate(self, sequence: CachedSequence, length: int) -> bool:
         return self._held[sequence].saved.get(length) in self._slots.slot_of
@@ -172,8 +215,10 @@ class States:
     def _target_for(self, slot: int) -> int:
         slots = self._slots
         is_alone = slot != BLANK and slots.holders[slot] == 1
-        if is_alone and slot in slots.key_of and not slots.num_free:
-            slots.forget(slots.key_of[slot])
+        if is_alone and (key := slots.key_of.get(slot)):
+            room = slots.num_free if slots.wants[key] else slots.num_unwanted
+            if not room:
+                slots.forget(key)
         if is_alone and slot not in slots.key_of:
             return slot
         if not slots.num_free:
@@ -191,10 +236,19 @@ class States:
             self._slots.name(held.slot, key)
             held.target = None
         if is_asked:
-            held.saved[length] = key
+            # It supersedes those that nobody else has a use for, such as that of its last turn.
+            for earlier in sorted(held.saved.keys() - held.awaited):
+                if self._slots.wants[held.saved[earlier]] == 1:
+                    self._slots.want(held.saved.pop(earlier), -1)
+            self._want(held, length, key)
         elif is_new:
-            self._slots.forget(held.latest)
+            if not self._slots.wants[held.latest]:
+                self._slots.forget(held.latest)
             held.latest = key
+
+    def _want(self, held: _Held, length: int, key: bytes) -> None:
+        held.saved[length] = key
+        self._slots.want(key, 1)
 
     def _drop_target(self, held: _Held) -> None:
         if held.target is not None and held.target != held.slot:
@@ -206,6 +260,6 @@ class States:
         self._drop_target(held)
         self._slots.drop(held.slot)
         for later in [each for each in held.saved if each > length]:
-            key = held.saved.pop(later)
+            self._slots.want(key := held.saved.pop(later), -1)
             if later % self._block_size:
                 self._slots.forget(key)

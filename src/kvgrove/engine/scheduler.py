@@ -58,6 +58,8 @@ class Scheduler:
 
     def add(self, sample: Sample) -> None:
         self._waiting.append(sample)
+        if (states := self.cache.states) and len(self._waiting) <= states.size:
+            states.claim(sample, lambda: self._keys(sample.request))
 
     def next_step(self) -> Work | None:
         while True:
@@ -104,6 +106,8 @@ class Scheduler:
             self.cache.release(self._parked.pop(parent))
 
     def release(self, sample: Sample) -> None:
+        if self.cache.states:
+            self.cache.states.unclaim(sample)
         if sample.sequence is not None:
             self.cache.release(self._running.pop(sample))
             sample.sequence = None
@@ -232,12 +236,14 @@ class Scheduler:
 
     def _plan_states(self, states: States, sample: Sample, sequence: CachedSequence) -> None:
         """Have it stop for its state where others will start from it."""
+        states.unclaim(sample)
         states.keep_at(sequence, [branch.shared for branch in sample.branches])
         if not sample.shared:
             ours = self._keys(sample.request)
             waiting = islice(self._waiting, _LOOK_AHEAD)
             others = [self._keys(each.request) for each in waiting if not each.shared]
-            states.save_at(sequence, {_common_length(ours, theirs) for theirs in others})
+            partings = {_common_length(ours, theirs) for theirs in others}
+            states.save_at(sequence, partings, awaited=True)
 
     def _admit(self, sample: Sample, rows: int) -> CachedSequence | None:
         cache, request = self.cache, sample.request
