@@ -140,6 +140,13 @@ def test_a_turn_does_not_evict_the_state_that_a_waiting_turn_starts_from():
     assert not llm._engine.blocks.states._slots.wants
 
 
+def test_a_state_is_saved_for_a_prompt_that_is_far_back_in_the_queue():
+    counts = count_tokens(llm := engine(model_of("qwen3_5_text"), max_num_seqs=4, num_states=8))
+    first, last = (COMMON[:64] + random_tokens(70, seed) for seed in (1, 2))
+    llm.generate([first, *([each] for each in range(40)), last], sampled(max_tokens=1))
+    assert sum(counts) == 64 + 2 * 70 + 40
+
+
 def test_prompts_do_not_wait_for_a_prefix_whose_state_is_not_saved():
     counts = count_tokens(llm := engine(model_of("qwen3_5_text")))
     llm.generate([[*COMMON[:40], each] for each in range(5)], sampled(max_tokens=1))

@@ -18,7 +18,7 @@ from kvgrove.engine.requests import Request, Sample
 
 MAX_READINGS = 1024  # in a step, each of which takes a row of logits
 
-_LOOK_AHEAD = 16  # waiting prompts, for which a new one saves its state where they part
+_LOOK_AHEAD = 256  # waiting prompts, for which a new one saves its state where they part
 
 
 class Work(NamedTuple):
@@ -238,10 +238,14 @@ class Scheduler:
         """Have it stop for its state where others will start from it."""
         states.unclaim(sample)
         states.keep_at(sequence, [branch.shared for branch in sample.branches])
-        if not sample.shared:
+        ahead = slice(sequence.num_committed, sequence.num_committed + self.cache.block_size)
+        if not sample.shared and (block := sample.request.prompt.tokens[ahead]):
             ours = self._keys(sample.request)
-            waiting = islice(self._waiting, _LOOK_AHEAD)
-            others = [self._keys(each.request) for each in waiting if not each.shared]
+            others = [  # most differ in its very next block, and need not be hashed yet
+                self._keys(each.request)
+                for each in islice(self._waiting, _LOOK_AHEAD)
+                if not each.shared and each.request.prompt.tokens[ahead] == block
+            ]
             partings = {_common_length(ours, theirs) for theirs in others}
             states.save_at(sequence, partings, awaited=True)
 
