@@ -147,6 +147,14 @@ def test_a_state_is_saved_for_a_prompt_that_is_far_back_in_the_queue():
     assert sum(counts) == 64 + 2 * 70 + 40
 
 
+def test_prompts_wait_for_the_states_that_their_forks_need():
+    model = model_of("qwen3_5_text")
+    counts = count_tokens(llm := engine(model, num_states=10))
+    prompts = [random_tokens(9, seed) for seed in range(4)]
+    generate(model, llm, prompts, sampled(n=2, max_tokens=4, logprobs=5))
+    assert (llm.stats.preemptions, sum(counts)) == (0, 4 * (9 + 2 * 3))
+
+
 def test_prompts_do_not_wait_for_a_prefix_whose_state_is_not_saved():
     counts = count_tokens(llm := engine(model_of("qwen3_5_text")))
     llm.generate([[*COMMON[:40], each] for each in range(5)], sampled(max_tokens=1))

@@ -256,6 +256,10 @@ class Scheduler:
             new = len(tokens) - cache.lookup(tokens, **request.hit_options)
             if not cache.has_room(new, rows):
                 return None
+            if cache.states and sample.followers:  # a state outlasts its forks' first step
+                forking = 1 + sum(bool(each.followers) for each in self._running)
+                if rows + forking > cache.states.size:
+                    return None
         return cache.admit(tokens, **request.hit_options)
 
     def _resume(self, sample: Sample) -> CachedSequence | None:
