@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvgrove as kg
+from kvgrove.engine import memory
 from kvgrove.engine.graphs import DecodeGraphs
 from kvgrove.engine.states import step
 from tests.engine.jobs import test_beams, test_scoring
@@ -153,6 +154,17 @@ def test_prompts_wait_for_the_states_that_their_forks_need():
     prompts = [random_tokens(9, seed) for seed in range(4)]
     generate(model, llm, prompts, sampled(n=2, max_tokens=4, logprobs=5))
     assert (llm.stats.preemptions, sum(counts)) == (0, 4 * (9 + 2 * 3))
+
+
+def test_a_convolution_may_have_no_past():
+    model = tiny_if_supported("lfm2", conv_L_cache=1)
+    generate(model, engine(model), params=sampled(n=2, max_tokens=2, logprobs=5))
+
+
+def test_states_that_leave_no_room_for_blocks_are_named(monkeypatch):
+    monkeypatch.setattr(memory, "_spare_bytes", lambda *_: 2**20)
+    with pytest.raises(ValueError, match=r"no room for a cache .* or num_states"):
+        kg.LLM(model_of("qwen3_5_text"), num_states=300, max_num_batched_tokens=16)
 
 
 def test_prompts_do_not_wait_for_a_prefix_whose_state_is_not_saved():

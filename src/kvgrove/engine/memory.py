@@ -106,7 +106,8 @@ def cache_sizes(layout: Layout, model: Any, config: EngineConfig) -> Sizes:
     spare = _spare_bytes(device, config.gpu_memory_utilization, working)
 
     num_states = 0
-    if state_bytes := layout.state_bytes(model.dtype):
+    if layout.states:
+        state_bytes = layout.state_bytes(model.dtype) or 1  # a convolution of width 1 has no past
         _check_room("num_states", config.num_states or 0, state_bytes, device)
         room = min(max(given, _SAVED_STATES * state_bytes), spare - given) if given else spare // 2
         useful = _STATES_PER_ROW * rows + _SAVED_STATES
@@ -114,9 +115,11 @@ def cache_sizes(layout: Layout, model: Any, config: EngineConfig) -> Sizes:
         spare -= (num_states - BLANK) * state_bytes
     fit = min(spare // block_bytes, layout.num_tables * rows * -(-model.max_len // block_size))
     if (num_blocks := given // block_bytes or fit) < layout.num_tables:
+        has_states = layout.states and config.num_states
         raise ValueError(
             f"{device} has no room for a cache beside the {working / 2**30:.1f} GiB of a "
             f"step: raise gpu_memory_utilization, or lower max_num_batched_tokens"
+            + (" or num_states" if has_states else "")
         )
     return Sizes(block_size, num_blocks, on_host // block_bytes, num_states)
 
