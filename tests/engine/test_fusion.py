@@ -43,7 +43,7 @@ def test_rms_norm(device, dtype, shape, offset, extra):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("rows", "bias"), [(1, False), (16, True), (65, False)])
+@pytest.mark.parametrize(("rows", "bias"), [(1, False), (16, True), (27, False), (65, False)])
 def test_projections(device, dtype, rows, bias):
     q, k, v, gate = linears_of(328, [128, 64, 192, 128], bias, device, dtype)
     x = torch.randn(1, rows, 328).to(device, dtype)
@@ -72,15 +72,19 @@ def test_rotation_and_write_are_fused(family, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "fused"),
+    ("family", "dtype", "fused"),
     [
-        ("qwen2", {"DecoderLayer", "Attention", "RotaryEmbedding", "MLP", "RMSNorm"}),
-        ("qwen3_5_text", {"MLP", "RMSNorm", "RMSNormGated"}),
+        (
+            "qwen2",
+            torch.float16,
+            {"DecoderLayer", "Attention", "RotaryEmbedding", "MLP", "RMSNorm"},
+        ),
+        ("qwen3_5_text", torch.float32, {"MLP", "RMSNorm", "RMSNormGated"}),
     ],
 )
-def test_a_fused_model_is_right(device, family, fused):
+def test_a_fused_model_is_right(device, family, dtype, fused):
     sizes = {"intermediate_size": 128, "head_dim": 32}
-    model = tiny(family, **sizes).to(device, torch.float16)
+    model = tiny(family, **sizes).to(device, dtype)
     llm = kg.LLM(model, num_blocks=8, max_num_batched_tokens=24, max_num_seqs=2)
     found = {type(x).__name__ for x in llm._engine.model._module.modules() if "forward" in vars(x)}
     assert {name.removeprefix("Qwen2").removeprefix("Qwen3_5") for name in found} == fused

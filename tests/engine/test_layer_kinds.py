@@ -204,7 +204,7 @@ def test_streams():
 
 @pytest.mark.parametrize("family", KINDS)
 def test_steps_that_are_padded_and_rehearsed_for_graphs(family, monkeypatch):
-    def capture(self, call):
+    def capture(self, call, size):
         call()
         return call
 

@@ -10,7 +10,7 @@ import torch
 import kvgrove as kg
 from kvgrove.engine import context, memory
 from kvgrove.engine.graphs import DecodeGraphs
-from tests.tiny import logprob_errors, random_tokens, sampled, tiny, token_ids
+from tests.tiny import count_tokens, logprob_errors, random_tokens, sampled, tiny, token_ids
 
 PROMPT = random_tokens(21)
 anywhere = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -50,7 +50,8 @@ def test_windows_take_no_more_memory_than_one_table_and_hold_as_long_a_sequence(
 
 
 @pytest.mark.parametrize(
-    ("num_blocks", "spare_blocks", "num_states"), [(50, 999, 41), (2, 999, 16), (50, 60, 8)]
+    ("num_blocks", "spare_blocks", "num_states"),
+    [(50, 999, 41), (2, 999, 16), (50, 75, 20), (50, 40, 16)],
 )
 def test_states_take_no_more_than_the_given_blocks_or_what_those_leave(
     num_blocks, spare_blocks, num_states, monkeypatch
@@ -66,7 +67,7 @@ def test_states_take_no_more_than_the_given_blocks_or_what_those_leave(
 @pytest.mark.usefixtures("_no_collector")
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma3_text"])
 def test_sleep_needs_no_collector(family, monkeypatch):
-    monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call: call)
+    monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call, size: call)
     llm = kg.LLM(tiny(family), num_blocks=8, num_host_blocks=2, max_num_batched_tokens=32)
     runner = llm._engine.runner
     runner.graphs = DecodeGraphs(4)
@@ -129,6 +130,22 @@ def test_asleep_it_holds_no_cache_and_awake_it_has_the_models_updates(place):
     results = llm.generate(PROMPT, sampled(logprobs=5))
     assert results[0].num_cached_tokens == 16
     assert logprob_errors(model, results).max() < 2e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma3_text"])
+def test_graphs_are_made_again_after_sleep_in_one_pass_and_no_memory_stays(family):
+    model = tiny(family).cuda()
+    counts, held = count_tokens(llm := kg.LLM(model, num_blocks=16, max_num_seqs=4)), []
+    for _ in range(3):
+        counts.clear()
+        results = llm.generate([5], sampled(n=2, logprobs=5))
+        assert logprob_errors(model, results).max() < 2e-4
+        llm.sleep()
+        held.append(torch.cuda.memory_allocated())
+        llm.wake_up()
+    assert counts == [1, 2]  # the prefill, and the capture
+    assert held[2] <= held[1]
 
 
 @anywhere

@@ -91,7 +91,7 @@ def test_an_evicted_prefix_comes_back_from_the_host(place):
 
 
 def test_steps_padded_for_graphs_give_the_same_tokens(llama, alone, monkeypatch):
-    monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call: call)
+    monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call, size: call)
     llm = kg.LLM(llama, num_blocks=64, max_num_seqs=12)
     llm._engine.runner.graphs = graphs = DecodeGraphs(12)
     assert token_ids(llm.generate(PROMPTS, PARAMS)) == alone

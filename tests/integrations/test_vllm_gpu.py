@@ -33,7 +33,7 @@ ENGINE = {
     "max_num_seqs": 64,
     "max_num_batched_tokens": 1024,
     "kv_cache_memory_bytes": 2**30,
-    "gpu_memory_utilization": 0.1,  # only what must be free at the start
+    "gpu_memory_utilization": 0.02,  # only what must be free at the start
 }
 FP8 = {"kv_cache_dtype": "fp8"}
 # As by default: vLLM captures graphs once to measure their memory, before it sizes its cache.
@@ -139,7 +139,7 @@ def mean_error(folder, samples, found=None):
     return (found - logprobs_in_transformers(folder, samples, torch.float32)).abs().mean().item()
 
 
-def peer_and_its_error(model, case, samples):
+def peer_and_its_error(model, case, samples, log):
     """Where the default backend does not start, the peer is transformers in the same precision."""
     from tests.vllm.models import Fp8Cache
 
@@ -148,7 +148,7 @@ def peer_and_its_error(model, case, samples):
     try:
         run = in_new_process(generate, model, "auto", plain)
     except ValueError as error:
-        if "did not start" not in str(error):
+        if "did not start" not in str(error) or "Free memory on device" in log():
             raise
         cache = [Fp8Cache] * (case.options == FP8)
         rounded = logprobs_in_transformers(model, samples, torch.bfloat16, *cache)
@@ -172,11 +172,16 @@ def test_the_error_is_near_that_of_the_default_backend(name, tmp_path, monkeypat
     backend = "KVGROVE_MLA" if "mla" in case.feature else "KVGROVE"
 
     run = in_new_process(generate, model, backend, case)
-    print(log := "".join(capfd.readouterr()))
+
+    def read_log():
+        print(text := "".join(capfd.readouterr()))
+        return text
+
+    log = read_log()
     saved = max(map(float, re.findall(r"saved by shared prefixes: ([\d.]+)%", log)), default=0)
     error = mean_error(model, run.samples)
     print(f"figures: {name}: error {error:.4f}, {saved}% saved, drafts accepted: {run.accepted}")
-    peer, peers_error = peer_and_its_error(model, case, run.samples)
+    peer, peers_error = peer_and_its_error(model, case, run.samples, read_log)
     print(f"figures: {name}: {error / peers_error:.2f}x the {peers_error:.4f} of {peer}")
 
     assert error <= 1.25 * peers_error

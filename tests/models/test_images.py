@@ -63,7 +63,7 @@ def test_a_hybrid_loads_with_its_tower_and_the_image_is_part_of_its_states_key(f
 
 
 def test_a_step_that_recomputes_one_token_of_an_image_is_no_decode_step(monkeypatch):
-    monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call: call)
+    monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call, size: call)
     model = tiny("qwen2_vl")
     llm = kg.LLM(model, num_blocks=8, max_num_batched_tokens=1)
     llm._engine.runner.graphs = DecodeGraphs(1)

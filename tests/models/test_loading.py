@@ -67,7 +67,7 @@ def test_a_wrapper_is_refused_with_the_way_in(llama):
 
 
 def test_the_engine_outlives_inference_mode(llama, monkeypatch):
-    monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call: call)
+    monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call, size: call)
     with torch.inference_mode():
         llm = kg.LLM(llama, max_num_seqs=2)
         llm._engine.runner.graphs = DecodeGraphs(2)

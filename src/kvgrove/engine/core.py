@@ -100,6 +100,7 @@ class Engine:
             self.is_asleep, self._cache = True, None
             if runner := vars(self).pop("runner", None):
                 runner.graphs = None
+            self._graphs.clear()
             self._forget()
             if self.model.device.type == "cuda":
                 torch.cuda.empty_cache()
@@ -157,6 +158,7 @@ class Engine:
         """Rewire the model as it is now. Of what was there, only the cache's memory is kept."""
         source, self._snapshot = self._source, None
         vars(self).pop("runner", None)  # its graphs' memory may be needed
+        self._graphs = self._make_graphs(self.config.max_num_seqs)
         check_weights(source)
         device = unwrap(source).device
         with _on(device), torch.autocast(device.type, enabled=False):
@@ -178,7 +180,7 @@ class Engine:
         )
         # A graph would replay a hook's kernels, but not what the hook does in Python.
         is_eager = config.enforce_eager or device.type == "cpu" or (snapshot and snapshot.skipped)
-        graphs = None if is_eager else self._make_graphs(rows)
+        graphs = None if is_eager else self._graphs
         is_processed = config.logprobs_mode == "processed_logprobs"
         self.runner = Runner(model, cache, planning, graphs, self.stats, is_processed)
         self._snapshot = snapshot

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -16,6 +15,13 @@ Matcher = Any  # llguidance's, which follows one sample
 
 # Between two parts of a JSON value, at most a space. A model can otherwise fill a sample with them.
 _JSON_SPACING: Any = {"whitespace_pattern": " ?"}
+# Sets of tokens that llguidance can allow at once, without a look at each. A JSON string with a
+# `maxLength` has room for whole sets only if some are this short.
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (4, 6, 8, 10, 13, 30)),
+    r'[^"\\\x00-\x1F\x7F]+',
+]
 
 
 class Grammar(NamedTuple):
@@ -36,7 +42,7 @@ class _Vocabulary:
 
         whole = from_tokenizer(tokenizer, eos_token=eos_token_id)
         added = tokenizer.added_tokens_decoder
-        self.eos_token_id, self._spell = eos_token_id, whole.tokenize_str
+        self.eos_token_id, self._spell = eos_token_id, lru_cache(4096)(whole.tokenize_str)
         self.tokens = [whole.decode_bytes([token]) for token in range(whole.vocab_size)]
         self.special_token_ids = [token for token, each in added.items() if each.special]
         self._added = {
@@ -49,6 +55,7 @@ class _Vocabulary:
         self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '$^'})").split
 
     def __call__(self, text: str) -> list[int]:
+        """llguidance's threads wait for each other here, whenever a grammar forces some text."""
         pieces = self._split(text)
         return [token for each in pieces for token in self._added.get(each) or self._spell(each)]
 
@@ -76,7 +83,7 @@ class Grammars:
 
         vocabulary = _Vocabulary(self._tokenizer, min(end_tokens))
         size = max(size, len(vocabulary.tokens))
-        return LLTokenizer(TokenizerWrapper(vocabulary), size, sorted(end_tokens))
+        return LLTokenizer(TokenizerWrapper(vocabulary), size, sorted(end_tokens), _SLICES)
 
     def _compile(self, kind: Any, text: str, size: int, end_tokens: frozenset[int]) -> Grammar:
         from llguidance import LLMatcher, grammar_from
@@ -100,13 +107,11 @@ def fault(matcher: Matcher) -> str:
     return str(matcher.get_error()).partition("\n<state>")[0].strip()
 
 
-def allowed_tokens(matchers: Sequence[Matcher], vocab_size: int) -> NDArray[np.int32]:
-    """[matchers, words], with a bit for each token. They are worked out in parallel."""
+def fill_masks(masks: NDArray[np.int32], matchers: list[tuple[Matcher, int]]) -> None:
+    """Each matcher's row of `masks` gets a bit for each token. They are worked out in parallel."""
     from llguidance.numpy import fill_next_token_bitmask_par
 
-    masks = np.empty((len(matchers), -(-vocab_size // 32)), np.int32)
-    fill_next_token_bitmask_par(_threads(), [(m, row) for row, m in enumerate(matchers)], masks)
-    return masks
+    fill_next_token_bitmask_par(_threads(), matchers, masks)
 
 
 @cache

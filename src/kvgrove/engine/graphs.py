@@ -26,7 +26,13 @@ class DecodeGraphs:
         self._replays: dict[int, tuple[Tensor, Callable[[], object]]] = {}
         self._logits: Tensor | None = None
         self._pool: Any = None
-        self._stream: torch.cuda.Stream | None = None
+        self._stream: torch.cuda.Stream | None = None  # cuBLAS keeps memory for each new one
+        self._captured: set[int] = set()  # sizes that need no trial, since they once had a graph
+        self._no_logits = torch.empty(0, 0)
+
+    def clear(self) -> None:
+        """Give back their memory. They can then be made for another cache, and more quickly."""
+        self._replays, self._logits, self._pool = {}, None, None
 
     def size_for(self, rows: int) -> int:
         size = padded(rows) if rows < _SIZE_STEP else -(-rows // _SIZE_STEP) * _SIZE_STEP
@@ -42,19 +48,20 @@ class DecodeGraphs:
         if size not in self._replays or self._logits is None:
             fixed = inputs.clone()
             fixed[state_rows] = SPARE
-            first = forward(fixed)
+            if size not in self._captured:
+                self._no_logits = forward(fixed)[:0].clone()
             if self._logits is None:
-                self._logits = first.new_empty(self._max_rows, first.shape[1])
+                self._logits = self._no_logits.new_empty(self._max_rows, self._no_logits.shape[1])
             call = partial(_forward_into, self._logits[:size], forward, fixed)
-            self._replays[size] = fixed, self._capture(call)
+            self._replays[size] = fixed, self._capture(call, size)
         fixed, replay = self._replays[size]
         fixed.copy_(inputs)
         replay()
         return self._logits[:size]
 
-    def _capture(self, call: Callable[[], None]) -> Callable[[], object]:
+    def _capture(self, call: Callable[[], None], size: int) -> Callable[[], object]:
         self._stream = self._stream or torch.cuda.Stream()
-        if not can_capture(call, self._stream):
+        if size not in self._captured and not can_capture(call, self._stream):
             warnings.warn(
                 "this model waits for the GPU in mid-step, so it decodes without CUDA graphs",
                 stacklevel=1,
@@ -65,6 +72,7 @@ class DecodeGraphs:
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="relaxed"):
             call()
         self._pool = graph.pool()
+        self._captured.add(size)
         return graph.replay
 
 

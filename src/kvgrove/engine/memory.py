@@ -109,7 +109,8 @@ def cache_sizes(layout: Layout, model: Any, config: EngineConfig) -> Sizes:
     if layout.states:
         state_bytes = layout.state_bytes(model.dtype) or 1  # a convolution of width 1 has no past
         _check_room("num_states", config.num_states or 0, state_bytes, device)
-        room = min(max(given, _SAVED_STATES * state_bytes), spare - given) if given else spare // 2
+        least = min(_SAVED_STATES * state_bytes, free_bytes(device) - given - working)
+        room = max(min(given, spare - given), least) if given else spare // 2
         useful = _STATES_PER_ROW * rows + _SAVED_STATES
         num_states = config.num_states or max(min(useful, room // state_bytes), 1)
         spare -= (num_states - BLANK) * state_bytes

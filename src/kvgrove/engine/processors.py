@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from kvgrove.engine.grammar import Grammar, allowed_tokens, fault
+from kvgrove.engine.grammar import Grammar, fault, fill_masks
 from kvgrove.engine.params import SamplingParams
 from kvgrove.runtime.uploads import upload_array
 
@@ -65,8 +64,9 @@ class Processor:
 
     def banned(self) -> list[int]:
         rules, count = self.rules, len(self.tokens)
-        can_go_on = not (self.matcher and self.matcher.is_stopped())
-        found = [*rules.stop_tokens] if count < rules.params.min_tokens and can_go_on else []
+        must_go_on = count < rules.params.min_tokens
+        can_go_on = must_go_on and not (self.matcher and self.matcher.is_stopped())
+        found = [*rules.stop_tokens] if can_go_on else []
         for length in rules.start_lengths:
             if length <= count:
                 found += rules.bad_endings.get(tuple(self.tokens[count - length :]), ())
@@ -140,20 +140,22 @@ def _spread(edits: list[Edit], logits: Tensor) -> tuple[Tensor, Tensor]:
 def _keep_allowed(logits: Tensor, rows: list[tuple[int, Processor]]) -> None:
     if not rows:
         return
-    count, width = logits.shape
-    masks: NDArray[np.int32] = np.full((count, -(-width // 32)), -1, np.int32)
-
-    def restrict(to: Any, allowed: NDArray[np.int32]) -> None:
-        known = min(masks.shape[1], allowed.shape[-1])
-        masks[to, :known] &= allowed[..., :known]
-        masks[to, known:] = 0
-
-    if guided := [(row, each.matcher, own) for row, each in rows if (own := each.rules.grammar)]:
-        places, matchers, grammars = zip(*guided, strict=True)
-        restrict(list(places), allowed_tokens(matchers, grammars[0].vocab_size))
+    (count, width), device = logits.shape, logits.device
+    sizes = [each.rules.grammar.vocab_size for _, each in rows if each.rules.grammar]
+    words = -(-max(sizes, default=width) // 32)
+    # Megabytes in every step, so they are written where they will be uploaded from.
+    staged = torch.empty(count, words, dtype=torch.int32, device="cpu", pin_memory=logits.is_cuda)
+    masks, matchers = staged.numpy(), [(each.matcher, row) for row, each in rows if each.matcher]
+    masks[np.setdiff1d(np.arange(count), [row for _, row in matchers])] = -1
+    if matchers:
+        fill_masks(masks, matchers)
     for row, each in rows:
-        if each.rules.allowed is not None:
-            restrict(row, each.rules.allowed)
-    packed = upload_array(masks.view(np.uint8), logits.device)
-    bits = packed[..., None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
-    logits.masked_fill_(bits.flatten(1)[:, :width] == 0, -math.inf)
+        if (allowed := each.rules.allowed) is not None:
+            masks[row, : len(allowed)] &= allowed[:words]
+            masks[row, len(allowed) :] = 0
+    packed = staged.to(device, non_blocking=True).view(torch.uint8)
+    banned = (packed[..., None] & 1 << torch.arange(8, dtype=torch.uint8, device=device)) == 0
+    logits[:, : 32 * words].masked_fill_(banned.flatten(1)[:, :width], -math.inf)
+    if width > 32 * words:  # a head may have more rows than its config says
+        beyond = upload_array(np.array([row for row, _ in rows]), device)
+        logits[:, 32 * words :].index_fill_(0, beyond, -math.inf)

@@ -99,7 +99,7 @@ def test_a_beam_costs_one_token_a_step_and_decodes_in_graphs(place, monkeypatch)
         counts = count_tokens(llm)
         llm.beam_search(PROMPTS[0], kg.BeamSearchParams(4, 6, ignore_eos=True))
         assert counts == [9, 4, 4, 4, 4, 4]
-        monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call: call)
+        monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call, size: call)
         llm._engine.runner.graphs = DecodeGraphs(12)
     check(model, llm, kg.BeamSearchParams(4, 6, ignore_eos=True))
     assert llm._engine.runner.graphs._replays

@@ -7,13 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from kvgrove.runtime.kernels import dot, narrow
+from kvgrove.runtime.gpu import describe_gpu
+from kvgrove.runtime.kernels import dot, griddep_wait, narrow
 from kvgrove.runtime.launch import Launcher
 from kvgrove.runtime.scalars import padded
 
 _ELEMENTS = 2048  # for one program of an elementwise kernel
-_PROJECTION = {"tile": (16, 256), "num_warps": 2, "num_stages": 4}  # outputs and inputs
-_GATED = dict(_PROJECTION)
+_PROJECTION = {"tile": (16, 128), "num_warps": 2, "num_stages": 6}  # outputs and inputs
+_GATED = {"tile": (64, 128), "num_warps": 4, "num_stages": 4, "maxnreg": 128}
 
 
 @triton.jit
@@ -34,7 +35,9 @@ def normalize_rows(
     OFFSET: tl.constexpr,  # of the weight
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    griddep_wait(PDL)
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.arange(0, BLOCK_WIDTH)[None, :]
     at, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
@@ -103,8 +106,10 @@ def project_qkv(
     K: tl.constexpr,
     V: tl.constexpr,
     TILE: tl.constexpr,  # rows, outputs and inputs
+    PDL: tl.constexpr,
 ) -> None:
     """Each program streams a few rows of one of the matrices."""
+    griddep_wait(PDL)
     first = tl.program_id(0) * TILE[1]
     is_k, is_v = first >= Q, first >= Q + K
     first = (first - tl.where(is_v, Q + K, tl.where(is_k, Q, 0))).to(tl.int64)
@@ -126,7 +131,9 @@ def project_gated(
     WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    griddep_wait(PDL)
     start = tl.program_id(0).to(tl.int64) * TILE[1] * WIDTH
     gate = _silu(_product(x, gate_weight + start, rows, WIDTH, TILE))
     _store(out, gate * _product(x, up_weight + start, rows, WIDTH, TILE), rows, OUTPUTS)
@@ -142,7 +149,8 @@ def normalize(
     out, width = torch.empty_like(x), len(weight)
     rows, tile = x.numel() // width, (max(_ELEMENTS // padded(width), 1), padded(width))
     grid, tensors = (triton.cdiv(rows, tile[0]), 1, 1), (x, out, weight, residual, gate)
-    _normalize(x.device, grid, tensors, (rows, eps), (width, offset, *tile), num_warps=8)
+    layout = (width, offset, *tile, early := _starts_early(x))
+    _normalize(x.device, grid, tensors, (rows, eps), layout, num_warps=8, launch_pdl=early)
     return out
 
 
@@ -169,5 +177,10 @@ def _project(
     options, rows = dict(config), x.numel() // width
     tile = (max(padded(rows), 16), *options.pop("tile"))
     grid = (sum(sizes) // tile[1], 1, 1)
-    launch(x.device, grid, (x, out, *tensors), (rows,), (width, *sizes, tile), **options)
+    layout = (width, *sizes, tile, early := _starts_early(x))
+    launch(x.device, grid, (x, out, *tensors), (rows,), layout, **options, launch_pdl=early)
     return out
+
+
+def _starts_early(x: Tensor) -> bool:
+    return x.is_cuda and describe_gpu(x.device).capability >= 90

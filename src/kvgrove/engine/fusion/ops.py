@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from kvgrove.models.patches import is_stock
 from kvgrove.runtime.backend import uses_triton
 
-_FEW_ROWS = 16
+_FEW_ROWS = 32
 _ALIGNMENT = 64  # of a matrix's rows, which the kernels take in whole tiles
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from kvgrove.engine.core import Engine
 from kvgrove.engine.intake import Intake
 from kvgrove.engine.jobs.generation import Generation
-from kvgrove.engine.outputs import CompletionOutput, RequestOutput
+from kvgrove.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from kvgrove.engine.params import SamplingParams
 from kvgrove.engine.requests import Request, Sample
 from kvgrove.engine.runner import Flight
@@ -31,16 +31,24 @@ class Stream:
 
 
 class _Unfinished(CompletionOutput):
-    """A sample so far. Its text is decoded only for a caller who reads it."""
+    """A sample so far. Its lists and its text are made only for a caller who reads them."""
 
     def __init__(self, sample: Sample) -> None:
-        self.index, self.token_ids = sample.index, sample.tokens[:]
+        self.index, self._sample, self._length = sample.index, sample, len(sample.tokens)
         self._transcript = sample.transcript
-        self.logprobs = None if sample.request.params.logprobs is None else sample.logprobs[:]
         self.finish_reason = self.stop_reason = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompletionOutput, tuple(getattr(self, each.name) for each in fields(self))
+
+    @cached_property
+    def token_ids(self) -> list[int]:  # type: ignore[override]
+        return self._sample.tokens[: self._length]
+
+    @cached_property
+    def logprobs(self) -> list[dict[int, Logprob]] | None:  # type: ignore[override]
+        wanted = self._sample.request.params.logprobs is not None
+        return self._sample.logprobs[: self._length] if wanted else None
 
     @cached_property
     def text(self) -> str:  # type: ignore[override]

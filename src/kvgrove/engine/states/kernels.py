@@ -33,7 +33,7 @@ def _inputs_at(
     return new.to(tl.float32) + old.to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["num_slots"])
+@triton.jit(do_not_specialize=["num_slots"], do_not_specialize_on_alignment=["sources", "targets"])
 def convolve_rows(
     states: tl.tensor,  # [slots, PAST, CHANNELS]
     sources: tl.tensor,  # [rows], as is targets
@@ -87,7 +87,7 @@ def _unit(pointers: tl.tensor, mask: tl.tensor, EPSILON: tl.constexpr) -> tl.ten
     return x / tl.sqrt(tl.sum(x * x) + EPSILON)
 
 
-@triton.jit(do_not_specialize=["num_slots"])
+@triton.jit(do_not_specialize=["num_slots"], do_not_specialize_on_alignment=["sources", "targets"])
 def advance_states(
     states: tl.tensor,  # [slots, HEADS, K_DIM, V_DIM]
     sources: tl.tensor,  # [rows], as is targets

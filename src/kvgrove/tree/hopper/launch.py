@@ -23,7 +23,6 @@ Arguments = driver.read_struct(_SOURCE.with_name("arguments.cuh"), "Arguments")
 
 _TILE, _STAGES = 64, 4
 _THREADS, _REGISTERS = 384, 168
-EXTRA = {"TURNS": 1, "TILE_FIRST": 0, "REVERSED": 0}
 
 
 def supports(args: TreeArgs) -> bool:
@@ -73,19 +72,15 @@ def _shared_bytes(dim: int) -> int:
 def build(dtype: torch.dtype, dim: int) -> "Binary":
     from kvgrove.runtime import nvrtc
 
-    constants = (
-        {name: n for name, n in vars(layout).items() if name.isupper()}
-        | EXTRA
-        | {
-            "DIM": dim,
-            "BFLOAT16": dtype == torch.bfloat16,
-            "BLOCK": BLOCK,
-            "STAGES": _STAGES,
-            "THREADS": _THREADS,
-            "SHARED_BYTES": _shared_bytes(dim),
-            "ARGUMENT_BYTES": ctypes.sizeof(Arguments),
-        }
-    )
+    constants = {name: n for name, n in vars(layout).items() if name.isupper()} | {
+        "DIM": dim,
+        "BFLOAT16": dtype == torch.bfloat16,
+        "BLOCK": BLOCK,
+        "STAGES": _STAGES,
+        "THREADS": _THREADS,
+        "SHARED_BYTES": _shared_bytes(dim),
+        "ARGUMENT_BYTES": ctypes.sizeof(Arguments),
+    }
     lines = [f"constexpr int {name} = {n:d};" for name, n in constants.items()]
     lines.append(f'#define ELEMENT "{"bf16" if dtype == torch.bfloat16 else "f16"}"')
     return nvrtc.compile_source(_SOURCE, {"constants.cuh": "\n".join(lines)}, "sm_90a")

@@ -15,12 +15,8 @@ struct Consumer {
   int token(int row) const { return block.first + warpgroup * CHUNK + Acc::m(row); }
 
   // The warpgroups issue their MMAs in turn, so that one exponentiates while the other multiplies.
-  void take_turn() const {
-    if (TURNS) bar_sync(1 + warpgroup, CONSUMER_THREADS);
-  }
-  void pass_turn() const {
-    if (TURNS) bar_arrive(2 - warpgroup, CONSUMER_THREADS);
-  }
+  void take_turn() const { bar_sync(1 + warpgroup, CONSUMER_THREADS); }
+  void pass_turn() const { bar_arrive(2 - warpgroup, CONSUMER_THREADS); }
 
   __forceinline__ void read(Vectors& to, int operand) const {
     int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;

@@ -64,9 +64,8 @@ struct Producer {
     }
     auto [common, stop] = range_of(ENDS, 0);
     if (threadIdx.x) return;
-    for (int at = block.first; at < stop; at += CHUNK)
+    for (int query = block.first; query < stop; query += CHUNK)
       for (int head = first_head; head < first_head + heads; ++head, ++stage.count) {
-        int query = REVERSED ? (stop - 1) / CHUNK * CHUNK - (at - block.first) : at;
         bool sees_all = query >= block.first + BLOCK && query + CHUNK <= common;
         stage.begin({query, sees_all ? 0 : stop}, 2 * (TILE_BYTES + smem::STATS_BYTES));
         load(stage.operand(0), a.q, query, head, stage.full());

@@ -41,15 +41,12 @@ __forceinline__ void run_block(const Arguments& a, Block block, Produce produce)
 // Late queries see the most keys, and early keys the most queries. Those blocks start first.
 
 inline Block block_of_queries(const Arguments& a) {
-  int index = gridDim.x - 1 - blockIdx.x, blocks = gridDim.x / a.heads;
-  if (TILE_FIRST)
-    return {index / a.group % blocks * BLOCK, index / a.group / blocks * a.group + index % a.group};
+  int index = gridDim.x - 1 - blockIdx.x;
   return {index / a.heads * BLOCK, index % a.heads};
 }
 
 inline Block block_of_keys(const Arguments& a) {
-  int index = blockIdx.x, blocks = gridDim.x / a.parts;
-  if (TILE_FIRST) return {index % blocks * BLOCK, index / blocks};
+  int index = blockIdx.x;
   return {index / a.parts * BLOCK, index % a.parts};
 }
 
