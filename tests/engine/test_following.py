@@ -333,6 +333,14 @@ def test_what_a_trainer_does_between_calls_costs_no_cache(place):
     assert run(llm, model) == 32
 
 
+def test_nor_do_the_constructors_that_torch_compile_puts_on_all_modules(place, monkeypatch):
+    llm = kg.LLM(model := tiny("llama").to(place), num_blocks=16)
+    run(llm, model)
+    construct = torch.nn.Module.__init__
+    monkeypatch.setattr(torch.nn.Module, "__init__", lambda *args: construct(*args))
+    assert run(llm, model) == 32
+
+
 def test_a_cast_or_a_move_is_followed(place):
     model = tiny("llama").bfloat16()
     llm = kg.LLM(model, num_blocks=16)

@@ -1,12 +1,15 @@
 """The fused ops on each backend against float64, and the models that use them."""
 
+import re
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear, silu, softplus
 
 import kvgrove as kg
-from kvgrove.engine.fusion import modules, ops
+from kvgrove.engine.fusion import forwards, ops
 from tests.offline import compile_launches
 from tests.tiny import VOCAB, logprob_errors, random_tokens, sampled, tiny
 
@@ -20,6 +23,11 @@ def assert_rounded(got, exact, ulps=1):
 def linears_of(width, sizes, bias, device, dtype):
     torch.manual_seed(0)
     return [nn.Linear(width, size, bias).to(device, dtype).requires_grad_(False) for size in sizes]
+
+
+def fused_in(llm):
+    found = (each for each in llm._engine.model._module.modules() if "forward" in vars(each))
+    return {re.sub("Qwen(2|3_5|3Next)(Moe)?", "", type(each).__name__) for each in found}
 
 
 def exactly(module, x):
@@ -43,14 +51,34 @@ def test_rms_norm(device, dtype, shape, offset, extra):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("rows", "bias"), [(1, False), (16, True), (27, False), (65, False)])
+@pytest.mark.parametrize(
+    ("rows", "bias"), [(1, False), (16, True), (27, False), (65, True), (129, False)]
+)
 def test_projections(device, dtype, rows, bias):
     q, k, v, gate = linears_of(328, [128, 64, 192, 128], bias, device, dtype)
     x = torch.randn(1, rows, 328).to(device, dtype)
     assert ops.are_joinable([q, k, v])
-    for module, got in zip((q, k, v), ops.project_qkv(x, (q, k, v), True), strict=True):
-        assert_rounded(got, exactly(module, x))
-    assert_rounded(ops.swiglu(x, gate, q, True), silu(exactly(gate, x)) * exactly(q, x), 2)
+    for linears in ((q, k, v), (v, k)):
+        for module, got in zip(linears, ops.Projections(*linears)(x), strict=True):
+            assert_rounded(got, exactly(module, x))
+    swiglu = ops.swiglu_of(SimpleNamespace(gate_proj=gate, up_proj=q))
+    assert_rounded(swiglu(x), silu(exactly(gate, x)) * exactly(q, x), 2)
+
+
+def delta_net_of(width, heads, device, dtype):
+    a, b = linears_of(width, [heads, heads], False, device, dtype)
+    rate, bias = torch.randn(heads).to(device, dtype), torch.linspace(-30, 90, heads).to(device)
+    return SimpleNamespace(in_proj_a=a, in_proj_b=b, A_log=rate, dt_bias=bias)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [1, 40, 300])
+def test_the_gates_of_a_delta_rule(device, dtype, rows):
+    net, x = delta_net_of(200, 32, device, dtype), torch.randn(1, rows, 200).to(device, dtype)
+    g, beta = ops.DeltaGates(net)(x)
+    exact = -net.A_log.double().exp() * softplus(exactly(net.in_proj_a, x)[0] + net.dt_bias)
+    torch.testing.assert_close(g.double(), exact, rtol=2 * torch.finfo(dtype).eps, atol=1e-6)
+    assert_rounded(beta, exactly(net.in_proj_b, x)[0].sigmoid())
 
 
 def test_only_plain_matrices_are_joined():
@@ -65,31 +93,30 @@ def test_only_plain_matrices_are_joined():
 def test_rotation_and_write_are_fused(family, monkeypatch):
     llm, calls = kg.LLM(tiny(family), num_blocks=4), []
     monkeypatch.setattr(
-        modules, "rope_and_cache", lambda *a, **k: calls.append(kg.rope_and_cache(*a, **k))
+        forwards, "rope_and_cache", lambda *a, **k: calls.append(kg.rope_and_cache(*a, **k))
     )
     llm.generate([1, 2], sampled(max_tokens=3))
     assert len(calls) == 2 * 3
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype", "fused"),
+    ("family", "dtype", "more"),
     [
-        (
-            "qwen2",
-            torch.float16,
-            {"DecoderLayer", "Attention", "RotaryEmbedding", "MLP", "RMSNorm"},
-        ),
-        ("qwen3_5_text", torch.float32, {"MLP", "RMSNorm", "RMSNormGated"}),
+        ("qwen2", torch.float16, {"RotaryEmbedding"}),
+        ("qwen3_5_text", torch.float32, {"TextRotaryEmbedding", "GatedDeltaNet", "RMSNormGated"}),
     ],
 )
-def test_a_fused_model_is_right(device, family, dtype, fused):
-    sizes = {"intermediate_size": 128, "head_dim": 32}
-    model = tiny(family, **sizes).to(device, dtype)
+def test_a_fused_model_is_right(device, family, dtype, more):
+    model = tiny(family, intermediate_size=128, head_dim=32).to(device, dtype)
     llm = kg.LLM(model, num_blocks=8, max_num_batched_tokens=24, max_num_seqs=2)
-    found = {type(x).__name__ for x in llm._engine.model._module.modules() if "forward" in vars(x)}
-    assert {name.removeprefix("Qwen2").removeprefix("Qwen3_5") for name in found} == fused
+    assert fused_in(llm) == {"DecoderLayer", "Attention", "MLP", "RMSNorm"} | more
     results = llm.generate(random_tokens(18), sampled(max_tokens=2, logprobs=VOCAB))
     assert logprob_errors(model, results).median() < 0.02
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"])
+def test_the_check_at_load_accepts_the_fused_hybrids(family):
+    assert {"Attention", "RMSNormGated"} <= fused_in(kg.LLM(tiny(family), num_blocks=4))
 
 
 @torch.no_grad()
@@ -97,15 +124,17 @@ def layer_of_llama(capability):
     q, k, v, gate = linears_of(4096, [4096, 1024, 1024, 4096], False, "cpu", torch.bfloat16)
     few, many = (torch.zeros(1, rows, 4096).bfloat16() for rows in (1, 65))
     ops.rms_norm(many, few[0, 0], 1e-5, residual=many)
-    ops.project_qkv(few, (q, k, v), True)
+    ops.Projections(q, k, v)(few)
     for x in (few, many):
-        ops.swiglu(x, gate, q, True)
+        ops.swiglu_of(SimpleNamespace(gate_proj=gate, up_proj=q))(x)
+    ops.Projections(q, k)(many)
+    ops.DeltaGates(delta_net_of(4096, 32, "cpu", torch.bfloat16))(many)
     ops.rms_norm(heads := many.view(-1, 128), heads[0], 1e-5, 1, gate=heads)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_compile_with_wide_loads_and_no_spills(capability):
     binaries = compile_launches(layer_of_llama, capability)
-    assert [each.stack for each in binaries] == [0] * 5
-    assert not any("ld.global.b16" in each.ptx for each in binaries)
-    assert all("cp.async.cg" in each.ptx for each in binaries[1:3])
+    assert [each.stack for each in binaries] == [0] * 7
+    assert not any("ld.global.b16" in each.ptx for each in binaries if "gates" not in each.name)
+    assert all("cp.async.cg" in each.ptx for each in binaries if "project" in each.name)

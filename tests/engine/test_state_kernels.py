@@ -29,11 +29,16 @@ def test_convolution(device, lengths, width, has_bias):
     shapes = (8, width - 1, 70), (70, sum(lengths)), (70, width), (70,)
     states, x, weight, bias = (torch.randn(shape).to(device) for shape in shapes)
     inputs = (x.T, weight, bias if has_bias else None)
+
+    def on_rows(*rows):
+        out, final = causal_conv(*inputs, *rows)
+        return torch.nn.functional.silu(out) if width == 4 else out, final
+
     check(
         lengths,
         states,
-        lambda step: step.convolve(states, *inputs),
-        lambda *rows: causal_conv(*inputs, *rows),
+        lambda step: step.convolve(states, *inputs, silu=width == 4),
+        on_rows,
     )
 
 
@@ -55,7 +60,7 @@ def test_delta_rule(device, lengths):
 def steps_of_qwen(capability):
     slots, x = torch.zeros(2, 3, dtype=torch.int64), torch.zeros(3, 8192).bfloat16()
     decode, mixed = StateStep.of(slots, None), StateStep.of(slots, np.array([1, 2]))
-    mixed.convolve(x.new_zeros(4, 3, 8192), x, x.new_zeros(8192, 4), None)
+    mixed.convolve(x.new_zeros(4, 3, 8192), x, x.new_zeros(8192, 4), None, silu=True)
     q, k, v = (each.unflatten(1, (-1, 128)) for each in x.split([2048, 2048, 4096], 1))
     decode.delta_rule(torch.zeros(4, 32, 128, 128), q, k, v, torch.zeros(3, 32), x[:, :32])
 

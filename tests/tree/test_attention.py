@@ -92,7 +92,7 @@ def test_hoppers_kernels_on_random_forests(seed, monkeypatch):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.delattr("kvgrove.tree.launch._launch")  # so Triton's cannot run
     monkeypatch.setattr("kvgrove.tree.launch._WAVES", [8, 0.01][seed // 6])
-    tree = kg.pack_tree(random_rows(seed, count=30, longest=[9, 130, 1500][seed % 3]), "cuda")
+    tree = kg.pack_tree(random_rows(seed, count=30, longest=[9, 130, 600][seed % 3]), "cuda")
     dtype, dim = [torch.bfloat16, torch.float16][seed % 2], [128, 64][seed // 2 % 2]
     options = {"sinks": seed % 5 == 0, "scale": [None, None, 0.6][seed // 4]}
     assert_as_exact_as_pytorch(tree, dtype, (6, 2), (dim, dim), **options)

@@ -32,9 +32,11 @@ class ForwardContext(NamedTuple):
         out: Tensor = attend(*q, k_cache, v_cache, **options)
         return out
 
-    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool = False
+    ) -> Tensor:
         step, states = next(self.states)
-        return step.convolve(states, x, weight, bias)
+        return step.convolve(states, x, weight, bias, silu)
 
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         step, states = next(self.states)

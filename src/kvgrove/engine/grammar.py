@@ -2,8 +2,10 @@
 
 import json
 import re
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from itertools import count
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,7 @@ from kvgrove.runtime.extras import require
 
 Matcher = Any  # llguidance's, which follows one sample
 
+_SAMPLES_PER_LEXER, _LEXERS = 8, 32
 # Between two parts of a JSON value, at most a space. A model can otherwise fill a sample with them.
 _JSON_SPACING: Any = {"whitespace_pattern": " ?"}
 # Sets of tokens that llguidance can allow at once, without a look at each. A JSON string with a
@@ -24,9 +27,17 @@ _SLICES = [
 ]
 
 
-class Grammar(NamedTuple):
-    start: Matcher  # of which each sample takes a copy
-    vocab_size: int  # that its masks cover
+class Grammar:
+    """Copies of a matcher share its lexer, and wait for each other to use it. A new one takes
+    longer to make, so each serves a few samples in a row."""
+
+    def __init__(self, make: Callable[[], Matcher], vocab_size: int) -> None:
+        self.vocab_size = vocab_size  # that its masks cover
+        self._original = cache(lambda _: make())
+        self._count = count()
+
+    def start(self) -> Matcher:
+        return self._original(next(self._count) // _SAMPLES_PER_LEXER % _LEXERS).deep_copy()
 
 
 class _Vocabulary:
@@ -55,7 +66,6 @@ class _Vocabulary:
         self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '$^'})").split
 
     def __call__(self, text: str) -> list[int]:
-        """llguidance's threads wait for each other here, whenever a grammar forces some text."""
         pieces = self._split(text)
         return [token for each in pieces for token in self._added.get(each) or self._spell(each)]
 
@@ -94,13 +104,13 @@ class Grammars:
                 grammar = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_SPACING)
             else:
                 grammar = grammar_from(kind, text)
-            matcher = LLMatcher(vocabulary, grammar, log_level=0)
-            matcher.compute_bitmask()
+            make = partial(LLMatcher, vocabulary, grammar, log_level=0)
+            (matcher := make()).compute_bitmask()
             if matcher.is_error():
                 raise ValueError(fault(matcher))
         except ValueError as error:
             raise ValueError(f"structured_outputs has a bad {kind}: {error}") from None
-        return Grammar(matcher, vocabulary.vocab_size)
+        return Grammar(make, vocabulary.vocab_size)
 
 
 def fault(matcher: Matcher) -> str:
@@ -111,6 +121,8 @@ def fill_masks(masks: NDArray[np.int32], matchers: list[tuple[Matcher, int]]) ->
     """Each matcher's row of `masks` gets a bit for each token. They are worked out in parallel."""
     from llguidance.numpy import fill_next_token_bitmask_par
 
+    for matcher, _ in matchers:  # which calls `_Vocabulary`: slow on any thread but Python's own
+        matcher.compute_ff_tokens()
     fill_next_token_bitmask_par(_threads(), matchers, masks)
 
 

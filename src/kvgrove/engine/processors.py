@@ -52,7 +52,7 @@ class Processor:
 
     def __init__(self, rules: Rules) -> None:
         self.rules, self.tokens = rules, array("i")
-        self.matcher = rules.grammar.start.deep_copy() if rules.grammar else None
+        self.matcher = rules.grammar.start() if rules.grammar else None
         self.prompt: Tensor | None = None  # that of its rules, on the device once it is needed
 
     def accept(self, token: int) -> str | None:

@@ -259,7 +259,11 @@ def _take_apart(value: Any) -> tuple[object, Members]:
             return None, [("value", value.get(None))]
         case type():
             home = sys.modules.get(value.__module__)
-            functions, members = _code_in(vars(value), is_library(vars(home) if home else {}))
+            # The first `torch.compile` in a process replaces the constructors of `nn.Module`.
+            own = dict(vars(value))
+            if value is nn.Module:
+                del own["__init__"], own["__setstate__"]
+            functions, members = _code_in(own, is_library(vars(home) if home else {}))
             related = [("bases", value.__bases__), ("home", home if _is_modelling(home) else None)]
             return (value, functions), [*members, *related]
         case ModuleType():

@@ -30,6 +30,11 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(-x))
+
+
+@triton.jit
 def griddep_wait(PDL: tl.constexpr) -> None:
     """Programmatic dependent launch: wait for the previous kernel, and let the next one start.
 

@@ -1,6 +1,7 @@
 """The kernels of `ops.py`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -8,18 +9,24 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from kvgrove.runtime.gpu import describe_gpu
-from kvgrove.runtime.kernels import dot, griddep_wait, narrow
+from kvgrove.runtime.kernels import dot, griddep_wait, narrow, silu
 from kvgrove.runtime.launch import Launcher
 from kvgrove.runtime.scalars import padded
 
 _ELEMENTS = 2048  # for one program of an elementwise kernel
-_PROJECTION = {"tile": (16, 128), "num_warps": 2, "num_stages": 6}  # outputs and inputs
-_GATED = {"tile": (64, 128), "num_warps": 4, "num_stages": 4, "maxnreg": 128}
 
 
-@triton.jit
-def _silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(-x))
+class _Tiles(NamedTuple):
+    """Of a projection. The sizes are the fastest on an H100, for models of 1.5B to 8B."""
+
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+_FEW_ROWS, _SEVERAL_ROWS = _Tiles(16, 128, 2, 6), _Tiles(64, 64, 4, 6)
+_GATED, _GATES = _Tiles(64, 128, 4, 4), _Tiles(16, 128, 4, 4)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -48,7 +55,7 @@ def normalize_rows(
         tl.store(x + at, total, mask)
         values = total.to(tl.float32)
     if gate is not None:
-        factor = factor * _silu(tl.load(gate + at, mask, 0.0).to(tl.float32))
+        factor = factor * silu(tl.load(gate + at, mask, 0.0).to(tl.float32))
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
     tl.store(out + at, narrow(values * factor, out.dtype.element_ty), mask)
 
@@ -63,7 +70,7 @@ def silu_and_mul(
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = at < rows * WIDTH
-    product = _silu(tl.load(gate + at, mask).to(tl.float32)) * tl.load(up + at, mask)
+    product = silu(tl.load(gate + at, mask).to(tl.float32)) * tl.load(up + at, mask)
     tl.store(gate + at, narrow(product, gate.dtype.element_ty), mask)
 
 
@@ -84,16 +91,15 @@ def _product(
 
 
 @triton.jit
-def _store(out: tl.tensor, tile: tl.tensor, rows: tl.tensor, OUTPUTS: tl.constexpr) -> None:
-    row = tl.arange(0, tile.shape[0])[:, None]
-    column = tl.program_id(0) * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
-    tl.store(out + row * OUTPUTS + column, narrow(tile, out.dtype.element_ty), row < rows)
+def _store(out: tl.tensor, tile: tl.tensor, rows: tl.tensor, stride: tl.tensor) -> None:
+    row, column = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
+    tl.store(out + row * stride + column, narrow(tile, out.dtype.element_ty), row < rows)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def project_qkv(
     x: tl.tensor,  # [rows, WIDTH]
-    out: tl.tensor,  # [rows, Q + K + V]
+    out: tl.tensor,  # [rows, Q], then [rows, K], then [rows, V]
     weight: tl.tensor,  # [Q, WIDTH]
     k_weight: tl.tensor,
     v_weight: tl.tensor,
@@ -112,13 +118,14 @@ def project_qkv(
     griddep_wait(PDL)
     first = tl.program_id(0) * TILE[1]
     is_k, is_v = first >= Q, first >= Q + K
-    first = (first - tl.where(is_v, Q + K, tl.where(is_k, Q, 0))).to(tl.int64)
+    before = tl.where(is_v, Q + K, tl.where(is_k, Q, 0))
+    first = (first - before).to(tl.int64)
     weight = tl.where(is_v, v_weight, tl.where(is_k, k_weight, weight))
     total = _product(x, weight + first * WIDTH, rows, WIDTH, TILE)
     if bias is not None:
         bias = tl.where(is_v, v_bias, tl.where(is_k, k_bias, bias))
         total += tl.load(bias + first + tl.arange(0, TILE[1]))[None, :]
-    _store(out, total, rows, Q + K + V)
+    _store(out + rows * before + first, total, rows, tl.where(is_v, V, tl.where(is_k, K, Q)))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -134,13 +141,40 @@ def project_gated(
     PDL: tl.constexpr,
 ) -> None:
     griddep_wait(PDL)
-    start = tl.program_id(0).to(tl.int64) * TILE[1] * WIDTH
-    gate = _silu(_product(x, gate_weight + start, rows, WIDTH, TILE))
-    _store(out, gate * _product(x, up_weight + start, rows, WIDTH, TILE), rows, OUTPUTS)
+    first = tl.program_id(0).to(tl.int64) * TILE[1]
+    gate = silu(_product(x, gate_weight + first * WIDTH, rows, WIDTH, TILE))
+    up = _product(x, up_weight + first * WIDTH, rows, WIDTH, TILE)
+    _store(out + first, gate * up, rows, OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def project_delta_gates(
+    x: tl.tensor,  # [rows, WIDTH]
+    g: tl.tensor,  # [rows, HEADS], written, as is beta
+    beta: tl.tensor,
+    step_weight: tl.tensor,  # [HEADS, WIDTH], as is beta_weight
+    beta_weight: tl.tensor,
+    log_rate: tl.tensor,  # [HEADS], as is step_bias
+    step_bias: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    griddep_wait(PDL)
+    first, row = tl.program_id(0) * TILE[1], tl.program_id(1) * TILE[0]
+    heads, at = first + tl.arange(0, TILE[1])[None, :], row.to(tl.int64) * HEADS + first
+    x, rows = x + row.to(tl.int64) * WIDTH, rows - row
+    step = _product(x, step_weight + first * WIDTH, rows, WIDTH, TILE) + tl.load(step_bias + heads)
+    softplus = tl.maximum(step, 0) + tl.log(1 + tl.exp(-tl.abs(step)))
+    _store(g + at, -tl.exp(tl.load(log_rate + heads).to(tl.float32)) * softplus, rows, HEADS)
+    logit = _product(x, beta_weight + first * WIDTH, rows, WIDTH, TILE)
+    _store(beta + at, 1 / (1 + tl.exp(-logit)), rows, HEADS)
 
 
 _normalize, _silu_and_mul = Launcher(normalize_rows), Launcher(silu_and_mul)
-_qkv, _gated = Launcher(project_qkv), Launcher(project_gated)
+_qkv, _gated, _gates = map(Launcher, (project_qkv, project_gated, project_delta_gates))
 
 
 def normalize(
@@ -160,26 +194,44 @@ def gate_in_place(gate: Tensor, up: Tensor) -> Tensor:
     return gate
 
 
-def qkv(x: Tensor, linears: Sequence[nn.Linear]) -> Sequence[Tensor]:
-    sizes = [len(each.weight) for each in linears]
-    tensors = [each.weight for each in linears] + [each.bias for each in linears]
-    return _project(_qkv, _PROJECTION, x, tensors, sizes).split_with_sizes(sizes, -1)
+def project(x: Tensor, linears: Sequence[nn.Linear]) -> list[Tensor]:
+    """For up to 128 rows. Of two matrices, the second also stands in for an empty third."""
+    rows, sizes = x.numel() // x.shape[-1], [len(each.weight) for each in linears]
+    out, three = x.new_empty(rows * sum(sizes)), [*linears, linears[-1]][:3]
+    tensors = [out, *(each.weight for each in three), *(each.bias for each in three)]
+    _project(_qkv, _FEW_ROWS if rows <= 32 else _SEVERAL_ROWS, 128, x, tensors, [*sizes, 0][:3])
+    return [each.view(*x.shape[:-1], -1) for each in out.split([rows * size for size in sizes])]
 
 
-def gated(x: Tensor, gate: nn.Linear, up: nn.Linear) -> Tensor:
-    return _project(_gated, _GATED, x, [gate.weight, up.weight], [len(gate.weight)])
+def gated(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    """For up to 32 rows."""
+    out = x.new_empty(*x.shape[:-1], len(gate))
+    _project(_gated, _GATED, 32, x, [out, gate, up], [len(gate)])
+    return out
+
+
+def gates(x: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+    shape = len(x), len(weights[0])
+    g, beta = x.new_empty(shape, dtype=torch.float32), x.new_empty(shape)
+    _project(_gates, _GATES, 16 if len(x) <= 256 else 64, x, [g, beta, *weights], [shape[1]])
+    return g, beta
 
 
 def _project(
-    launch: Launcher, config: dict, x: Tensor, tensors: Sequence[Tensor], sizes: list[int]
-) -> Tensor:
-    out, width = x.new_empty(*x.shape[:-1], sum(sizes)), x.shape[-1]
-    options, rows = dict(config), x.numel() // width
-    tile = (max(padded(rows), 16), *options.pop("tile"))
-    grid = (sum(sizes) // tile[1], 1, 1)
-    layout = (width, *sizes, tile, early := _starts_early(x))
-    launch(x.device, grid, (x, out, *tensors), (rows,), layout, **options, launch_pdl=early)
-    return out
+    launch: Launcher,
+    tiles: _Tiles,
+    most_rows: int,
+    x: Tensor,
+    tensors: Sequence[Tensor],
+    sizes: list[int],
+) -> None:
+    width, early = x.shape[-1], _starts_early(x)
+    rows = x.numel() // width
+    tile = (min(max(padded(rows), 16), most_rows), tiles.outputs, tiles.inputs)
+    grid = (sum(sizes) // tile[1], triton.cdiv(rows, tile[0]), 1)
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "launch_pdl": early}
+    layout = (width, *sizes, tile, early)
+    launch(x.device, grid, (x, *tensors), (rows,), layout, maxnreg=168, **options)
 
 
 def _starts_early(x: Tensor) -> bool:

@@ -1,18 +1,20 @@
-"""Gives the modules of a clone fused forwards, where no hook or patch would notice."""
+"""Finds the modules of a clone that can have a fused forward, where no hook would notice."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from kvgrove.engine.context import ForwardContext
-from kvgrove.engine.fusion import ops
+from kvgrove.engine.fusion import forwards, ops
+from kvgrove.engine.fusion.forwards import Norm
 from kvgrove.models.loading import unwrap
 from kvgrove.models.patches import is_stock, patches_on
-from kvgrove.rope.fused import rope_and_cache
 from kvgrove.rope.module import RotaryEmbedding
 from kvgrove.rope.rotation import Pairing
+
+Fused = dict[nn.Module, Callable[..., Any]]
 
 
 def _classes(kind: str, *families: str) -> set[str]:
@@ -20,68 +22,81 @@ def _classes(kind: str, *families: str) -> set[str]:
 
 
 _LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen2VL", "Qwen2_5_VL")
-_DELTA = ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next")
-_ATTENTIONS = _classes("Attention", *_LLAMA_LIKE)
-_ROTARIES = _classes("RotaryEmbedding", *_LLAMA_LIKE)
-_BLOCKS = _classes("DecoderLayer", "Llama", "Mistral", "Qwen2", "Qwen3", "Qwen2VL", "Qwen2_5_VL")
-_MLPS = _classes("MLP", *_LLAMA_LIKE, *_DELTA, "DeepseekV2", "DeepseekV3")
+_QWEN3_5 = ("Qwen3_5", "Qwen3_5Moe")
+_HYBRIDS = (*_QWEN3_5, "Qwen3Next")
+_BLOCKS = _classes("DecoderLayer", *_LLAMA_LIKE, *_HYBRIDS)
+_GATED_ATTENTIONS = _classes("Attention", *_HYBRIDS)  # each head of q_proj has a gate after it
+_ATTENTIONS = _classes("Attention", *_LLAMA_LIKE) | _GATED_ATTENTIONS
+_DELTA_NETS = _classes("GatedDeltaNet", *_QWEN3_5)
+_INTERLEAVED_ROTARIES = _classes("TextRotaryEmbedding", *_QWEN3_5)
+_ROTARIES = _classes("RotaryEmbedding", *_LLAMA_LIKE, "Qwen3Next") | _INTERLEAVED_ROTARIES
+_MLPS = _classes("MLP", *_LLAMA_LIKE, *_HYBRIDS, "DeepseekV2", "DeepseekV3")
 _SILUS = {"SiLU", "SiLUActivation"}
 _NORMS = _classes("RMSNorm", *_LLAMA_LIKE, "DeepseekV2", "DeepseekV3", "Phi3")
-_CENTRED_NORMS = _classes("RMSNorm", *_DELTA, "Gemma", "Gemma2", "Gemma3")  # scale by 1 + weight
-_GATED_NORMS = _classes("RMSNormGated", *_DELTA)
+_CENTRED_NORMS = _classes("RMSNorm", *_HYBRIDS, "Gemma", "Gemma2", "Gemma3")
+_GATED_NORMS = _classes("RMSNormGated", *_HYBRIDS)
 
 
 def fuse(clone: nn.Module) -> None:
     model = unwrap(clone)
-    _fuse_blocks(model)
+    blocks = [each for each in model.modules() if _is_one_of(_BLOCKS, each)]
+    fused = _attentions(model, blocks)
     for module in model.modules():
-        if _is_swiglu(module):
-            joinable = ops.are_joinable([module.gate_proj, module.up_proj])
-            module.forward = partial(_feed_forward, module, joinable)
-        elif _is_one_of(_CENTRED_NORMS, module):
-            module.forward = partial(_normalize, module, module.eps, 1)
-        elif _is_norm(module, model.dtype) or _is_gated_norm(module):
-            module.forward = partial(_normalize, module, module.variance_epsilon, 0)
+        if norm := _as_norm(module, model.dtype):
+            fused[module] = partial(forwards.normalize, norm)
+        elif _is_swiglu(module):
+            fused[module] = partial(forwards.feed_forward, module, ops.swiglu_of(module))
+        elif _is_delta_net(module):
+            inputs = ops.Projections(module.in_proj_qkv, module.in_proj_z)
+            fused[module] = partial(forwards.delta_net, module, inputs, ops.DeltaGates(module))
+    fused |= {block: forward for block in blocks if (forward := _block(block, fused, model.dtype))}
+    for module, forward in fused.items():
+        module.forward = forward
 
 
-def _fuse_blocks(model: Any) -> None:
-    """One launch from QKV to the cache, and none for a residual."""
-    blocks = [each for each in model.modules() if _is_one_of(_ATTENTIONS, _attention_of(each))]
+def _attentions(model: Any, blocks: list[Any]) -> Fused:
+    """All of them or none, since they leave the rotary embedding with nothing to do."""
+    attentions = [block.self_attn for block in blocks if hasattr(block, "self_attn")]
     rotaries = [each for each in model.modules() if _is_one_of(_ROTARIES, each)]
-    if len(rotaries) != 1 or len(blocks) != model.config.get_text_config().num_hidden_layers:
-        return
-    if not all(is_stock(block) and _is_usual(block.self_attn) for block in blocks):
-        return
-    rope = _as_rope(rotaries[0], blocks[0].self_attn.head_dim, model.device)
-    rotaries[0].forward = lambda *_, **__: None  # nothing reads its cosines any more
-    for block in blocks:
-        own, mlp = block.self_attn, getattr(block, "mlp", None)
-        joinable = ops.are_joinable([own.q_proj, own.k_proj, own.v_proj])
-        own.forward = partial(_rotate_and_attend, own, rope, joinable)
-        if (
-            _is_one_of(_BLOCKS, block)
-            and _is_norm(block.post_attention_layernorm, model.dtype)
-            and _is_swiglu(mlp)
-            and all(ops.is_matrix(x) and x.bias is None for x in (own.o_proj, mlp.down_proj))
-        ):
-            joinable = ops.are_joinable([mlp.gate_proj, mlp.up_proj])
-            block.forward = partial(_run_block, block, joinable)
+    is_whole = len(blocks) == model.config.get_text_config().num_hidden_layers
+    if len(rotaries) != 1 or not is_whole or not all(map(_is_usual, attentions)):
+        return {}
+    rope = _as_rope(rotaries[0], attentions[0].head_dim, model.device)
+    fused: Fused = {rotaries[0]: lambda *_, **__: None}
+    for own in attentions:
+        qkv = ops.Projections(own.q_proj, own.k_proj, own.v_proj)
+        is_gated = type(own).__name__ in _GATED_ATTENTIONS
+        fused[own] = forwards.Attention(own, qkv, _head_norms(own), rope, is_gated)
+    return fused
+
+
+def _block(block: Any, fused: Fused, dtype: torch.dtype) -> Callable[..., Any] | None:
+    """It adds in place, so no hook may keep what its mixer or its MLP returns."""
+    mixer = getattr(block, "self_attn", None) or block.linear_attn
+    norm, mlp = _as_norm(block.post_attention_layernorm, dtype), block.mlp
+    if not (norm and mixer in fused and mlp in fused):
+        return None
+    last = getattr(mixer, "o_proj", None) or mixer.out_proj
+    if not all(ops.is_matrix(each) and each.bias is None for each in (last, mlp.down_proj)):
+        return None
+    return partial(forwards.run_block, block, mixer, norm, ops.swiglu_of(mlp))
 
 
 def _is_one_of(classes: set[str], module: Any) -> bool:
     return type(module).__name__ in classes and is_stock(module)
 
 
-def _attention_of(block: nn.Module) -> Any:
-    return getattr(block, "self_attn", None)
+def _as_norm(module: Any, dtype: torch.dtype | None = None) -> Norm | None:
+    """With `dtype`, only if it returns that."""
+    if _is_one_of(_CENTRED_NORMS, module):
+        return Norm(module, module.eps, offset=1)
+    is_plain = _is_one_of(_NORMS, module) and dtype in (None, module.weight.dtype)
+    is_gated = _is_one_of(_GATED_NORMS, module) and getattr(module, "activation", "silu") == "silu"
+    return Norm(module, module.variance_epsilon) if is_plain or is_gated else None
 
 
-def _is_norm(module: Any, dtype: torch.dtype) -> bool:
-    return _is_one_of(_NORMS, module) and module.weight.dtype == dtype
-
-
-def _is_gated_norm(module: Any) -> bool:
-    return _is_one_of(_GATED_NORMS, module) and getattr(module, "activation", "silu") == "silu"
+def _head_norms(attention: Any) -> list[Any]:
+    return [_as_norm(getattr(attention, x)) for x in ("q_norm", "k_norm") if hasattr(attention, x)]
 
 
 def _is_swiglu(module: Any) -> bool:
@@ -92,14 +107,18 @@ def _is_swiglu(module: Any) -> bool:
     )
 
 
+def _is_delta_net(module: Any) -> bool:
+    return (
+        _is_one_of(_DELTA_NETS, module) and module.activation == "silu" and is_stock(module.conv1d)
+    )
+
+
 def _is_usual(attention: Any) -> bool:
     """The fused kernel takes the place of the norms, and rotates the projections' own output."""
-    norms = [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
-    return (
-        not any(map(patches_on, (attention.q_proj, attention.k_proj)))
-        and all(_is_one_of(_NORMS, norm) for norm in norms)
-        and len({norm.variance_epsilon for norm in norms}) < 2
-    )
+    if not _is_one_of(_ATTENTIONS, attention):
+        return False
+    norms, projections = _head_norms(attention), (attention.q_proj, attention.k_proj)
+    return all(norms) and len({x.eps for x in norms}) < 2 and not any(map(patches_on, projections))
 
 
 def _as_rope(rotary: Any, head_dim: int, device: torch.device) -> RotaryEmbedding:
@@ -111,56 +130,6 @@ def _as_rope(rotary: Any, head_dim: int, device: torch.device) -> RotaryEmbeddin
     frequencies = rotary.inv_freq.float().cpu()
     waves = torch.stack([frequencies, torch.full_like(frequencies, rotary.attention_scaling)])
     _, height, width = sections or (0, 0, 0)
-    pairing = Pairing(head_dim, len(frequencies), True, bool(sections), height, width)
+    interleaved = type(rotary).__name__ in _INTERLEAVED_ROTARIES
+    pairing = Pairing(head_dim, len(frequencies), True, bool(sections), height, width, interleaved)
     return RotaryEmbedding(pairing, waves, None, sections, cache_rows=0, cache_dtype=None)
-
-
-def _normalize(
-    norm: Any, eps: float, offset: int, hidden_states: Tensor, gate: Tensor | None = None
-) -> Tensor:
-    return ops.rms_norm(hidden_states.contiguous(), norm.weight, eps, offset, gate=gate)
-
-
-def _feed_forward(mlp: Any, joinable: bool, x: Tensor) -> Any:
-    return mlp.down_proj(ops.swiglu(x, mlp.gate_proj, mlp.up_proj, joinable))
-
-
-def _run_block(
-    block: Any,
-    joinable: bool,
-    hidden_states: Tensor,  # [1, T, hidden]
-    *_: Any,
-    kvgrove_context: ForwardContext,
-    **__: Any,
-) -> Tensor:
-    norm, mlp = block.post_attention_layernorm, block.mlp
-    x: Tensor = block.self_attn(
-        block.input_layernorm(hidden_states), kvgrove_context=kvgrove_context
-    )[0]
-    normalized = ops.rms_norm(x, norm.weight, norm.variance_epsilon, residual=hidden_states)
-    inner = ops.swiglu(normalized, mlp.gate_proj, mlp.up_proj, joinable)
-    x[0].addmm_(inner[0], mlp.down_proj.weight.T)
-    return x
-
-
-def _rotate_and_attend(
-    own: Any,
-    rope: RotaryEmbedding,
-    joinable: bool,
-    hidden_states: Tensor,  # [1, T, hidden]
-    *,
-    kvgrove_context: ForwardContext,
-    **_: Any,
-) -> tuple[Any, None]:
-    """An attention module's own projections, around `rope_and_cache` and paged attention."""
-    positions, layers, stored = kvgrove_context[:3]
-    k_cache, v_cache, slots, _writes, attend = next(layers)
-    shape = (hidden_states.shape[1], -1, own.head_dim)
-    projected = ops.project_qkv(hidden_states, (own.q_proj, own.k_proj, own.v_proj), joinable)
-    q, k, v = (each.view(shape) for each in projected)
-    norms = {}
-    if hasattr(own, "q_norm"):
-        weights = {"q_norm_weight": own.q_norm.weight, "k_norm_weight": own.k_norm.weight}
-        norms = {**weights, "eps": own.q_norm.variance_epsilon}
-    rope_and_cache(rope, positions, q, k, v, k_cache, v_cache, slots, stored, **norms)
-    return own.o_proj(attend(q, k_cache, v_cache, scale=own.scaling).flatten(1)[None]), None

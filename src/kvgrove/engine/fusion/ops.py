@@ -4,15 +4,19 @@ The weights stay the caller's, so matrices cannot be joined as other engines joi
 rows, where the launches cost most, one kernel reads several matrices where they lie.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
 from kvgrove.models.patches import is_stock
 from kvgrove.runtime.backend import uses_triton
+from kvgrove.runtime.gpu import describe_gpu
 
 _FEW_ROWS = 32
-_ALIGNMENT = 64  # of a matrix's rows, which the kernels take in whole tiles
+_SEVERAL_ROWS = 128  # for narrow matrices, on Hopper
+_TILE, _GATE_TILE = 64, 16  # the kernels take a matrix's rows in whole tiles
 
 
 def is_matrix(module: nn.Module) -> bool:
@@ -22,13 +26,13 @@ def is_matrix(module: nn.Module) -> bool:
     return all(type(each) is nn.Parameter and each.is_contiguous() for each in module.parameters())
 
 
-def are_joinable(linears: Sequence[nn.Linear]) -> bool:
+def are_joinable(linears: Sequence[nn.Linear], tile: int = _TILE) -> bool:
     """Whether one kernel can stand for all of them."""
     return (
         all(map(is_matrix, linears))
         and len({(each.weight.dtype, each.bias is None) for each in linears}) == 1
         and linears[0].weight.itemsize == 2
-        and not any(len(each.weight) % _ALIGNMENT for each in linears)
+        and not any(len(each.weight) % tile for each in linears)
     )
 
 
@@ -40,7 +44,7 @@ def rms_norm(
     residual: Tensor | None = None,
     gate: Tensor | None = None,
 ) -> Tensor:
-    """Scaled by `offset + weight`, and by SiLU of `gate`. `residual` is first added to `x` itself."""
+    """Scaled by `offset + weight` and by SiLU of `gate`. `residual` is first added into `x`."""
     given = [each for each in (x, weight, residual, gate) if each is not None]
     if uses_triton(x.device) and all(each.is_contiguous() for each in given):
         from kvgrove.engine.fusion import kernels
@@ -52,24 +56,55 @@ def rms_norm(
     return (out if gate is None else out * nn.functional.silu(gate.float())).to(x.dtype)
 
 
-def project_qkv(x: Tensor, linears: Sequence[nn.Linear], joinable: bool) -> Sequence[Tensor]:
-    if joinable and _is_few(x):
-        from kvgrove.engine.fusion import kernels
+class Projections:
+    """Two or three linear layers with the same input."""
 
-        return kernels.qkv(x, linears)
-    return [each(x) for each in linears]
+    def __init__(self, *linears: nn.Linear) -> None:
+        self._linears, self._are_joinable = linears, are_joinable(linears)
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        is_hopper = self._are_joinable and describe_gpu(x.device).capability == 90
+        if self._are_joinable and _fits(x, _SEVERAL_ROWS if is_hopper else _FEW_ROWS):
+            from kvgrove.engine.fusion import kernels
+
+            return kernels.project(x, self._linears)
+        return [each(x) for each in self._linears]
 
 
-def swiglu(x: Tensor, gate: nn.Linear, up: nn.Linear, joinable: bool) -> Tensor:
-    """`silu(gate(x)) * up(x)`. What `gate` returns is written over."""
+def swiglu_of(mlp: Any) -> Callable[[Tensor], Tensor]:
+    """`silu(gate_proj(x)) * up_proj(x)`. What `gate_proj` returns is written over."""
+    gate, up = mlp.gate_proj, mlp.up_proj
+    return partial(_swiglu, gate, up, are_joinable([gate, up]) and gate.bias is None)
+
+
+def _swiglu(gate: nn.Linear, up: nn.Linear, joinable: bool, x: Tensor) -> Tensor:
     if not uses_triton(x.device):
-        return nn.functional.silu(gate(x)) * up(x)  # type: ignore[no-any-return]
+        product: Tensor = nn.functional.silu(gate(x)) * up(x)
+        return product
     from kvgrove.engine.fusion import kernels
 
-    if joinable and gate.bias is None and _is_few(x):
-        return kernels.gated(x, gate, up)
+    if joinable and _fits(x, _FEW_ROWS):
+        return kernels.gated(x, gate.weight, up.weight)
     return kernels.gate_in_place(gate(x).contiguous(), up(x).contiguous())
 
 
-def _is_few(x: Tensor) -> bool:
-    return x.numel() <= _FEW_ROWS * x.shape[-1] and x.is_contiguous() and uses_triton(x.device)
+class DeltaGates:
+    """A delta rule's log decay and its beta, [T, heads], from hidden states [1, T, channels]."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, linears = module, [module.in_proj_a, module.in_proj_b]
+        self._are_joinable = are_joinable(linears, _GATE_TILE) and linears[0].bias is None
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        own = self._module
+        if self._are_joinable and x.is_contiguous() and uses_triton(x.device):
+            from kvgrove.engine.fusion import kernels
+
+            weights = own.in_proj_a.weight, own.in_proj_b.weight
+            return kernels.gates(x[0], *weights, own.A_log.contiguous(), own.dt_bias.contiguous())
+        step = nn.functional.softplus(own.in_proj_a(x)[0].float() + own.dt_bias)
+        return -own.A_log.float().exp() * step, own.in_proj_b(x)[0].sigmoid()
+
+
+def _fits(x: Tensor, most_rows: int) -> bool:
+    return x.numel() <= most_rows * x.shape[-1] and x.is_contiguous() and uses_triton(x.device)

@@ -1,17 +1,17 @@
 """The kernels of `step.py`. They read and write each row's state where it lies, once."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvgrove.models.recurrence import NORM_EPSILON, Rows
+from kvgrove.runtime.kernels import silu
 from kvgrove.runtime.launch import Launcher
 
 _TOKEN_TILE = (32, 64)  # tokens and channels, for a program that walks along a row
 _TOKENS_PER_PROGRAM = 128
 _SINGLE_TILE = (1, 1024)
-_VALUE_TILE = 32
+_VALUE_TILE, _STATE_WARPS = 32, 4
 
 
 @triton.jit
@@ -46,6 +46,7 @@ def convolve_rows(
     num_slots: tl.int64,
     CHANNELS: tl.constexpr,
     PAST: tl.constexpr,
+    SILU: tl.constexpr,
     BLOCK_PAST: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -71,6 +72,7 @@ def convolve_rows(
         for tap in tl.static_range(PAST + 1):
             factor = tl.load(weight + channels * (PAST + 1) + tap, is_channel, 0.0).to(tl.float32)
             total += factor * _inputs_at(inputs, earlier, places - PAST + tap, mask, CHANNELS)
+        total = silu(total) if SILU else total
         tl.store(outputs + places * CHANNELS, total.to(out.dtype.element_ty), mask)
 
     kept = tl.arange(0, BLOCK_PAST)[:, None].to(tl.int64)
@@ -138,19 +140,20 @@ def convolve(
     sources: Tensor,
     targets: Tensor,
     x: Tensor,
+    out: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    has_silu: bool,
     rows: Rows | None,
-) -> Tensor:
+) -> None:
     slots, past, channels = states.shape
     x, weight = x.contiguous(), weight.contiguous()
-    out, tile = torch.empty_like(x), _TOKEN_TILE if rows else _SINGLE_TILE
+    tile = _TOKEN_TILE if rows else _SINGLE_TILE
     tensors = (states, sources, targets, x, out, weight, bias, rows.offsets if rows else None)
-    layout = (channels, past, triton.next_power_of_2(max(past, 1)), *tile)
+    layout = (channels, past, has_silu, triton.next_power_of_2(max(past, 1)), *tile)
     shares = triton.cdiv(len(x), len(sources) * _TOKENS_PER_PROGRAM) if past <= tile[0] else 1
     grid = (len(sources), triton.cdiv(channels, tile[1]), shares)
     _convolve(x.device, grid, tensors, (slots,), layout)
-    return out
 
 
 def advance(
@@ -171,5 +174,5 @@ def advance(
     tile = (triton.next_power_of_2(k_dim), _VALUE_TILE)
     layout = (q.stride(0), k.stride(0), v.stride(0), *sizes, *tile)
     grid = (len(v), heads, triton.cdiv(v_dim, _VALUE_TILE))
-    _advance(v.device, grid, tensors, (slots,), layout)
+    _advance(v.device, grid, tensors, (slots,), layout, num_warps=_STATE_WARPS)
     return out

@@ -29,18 +29,20 @@ class StateStep(NamedTuple):
         longer = Rows(lengths[single:], slots.device) if single < rows else None
         return cls(slots[0, :rows], slots[1, :rows], single, longer)
 
-    def convolve(self, states: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """`causal_conv`, with `states` of [slots, width - 1, channels]."""
-        single, convolve = self.num_single, _convolve
+    def convolve(
+        self, states: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool = False
+    ) -> Tensor:
+        """`causal_conv`, and then perhaps SiLU, with `states` of [slots, width - 1, channels]."""
+        single, convolve, out = self.num_single, _convolve, x.new_empty(x.shape)
         if uses_triton(x.device):
             from kvgrove.engine.states.kernels import convolve
-        outs = []
         if single:
-            outs.append(convolve(states, *self._slots(0, single), x[:single], weight, bias, None))
+            slots = self._slots(0, single)
+            convolve(states, *slots, x[:single], out[:single], weight, bias, silu, None)
         if self.longer:
-            rest = (*self._slots(single), x[single:])
-            outs.append(convolve(states, *rest, weight, bias, self.longer))
-        return _joined(outs)
+            slots = self._slots(single)
+            convolve(states, *slots, x[single:], out[single:], weight, bias, silu, self.longer)
+        return out
 
     def delta_rule(self, states: Tensor, *tokens: Tensor) -> Tensor:
         """`gated_delta_rule` of q, k, v, g and beta, with `states` in place of `initial`."""
@@ -55,14 +57,10 @@ class StateStep(NamedTuple):
             q, k, v, g, beta = (x[single:] for x in tokens)
             out, states[targets] = gated_delta_rule(q, k, v, g, beta, self.longer, states[sources])
             outs.append(out)
-        return _joined(outs)
+        return torch.cat(outs) if len(outs) > 1 else outs[0]
 
     def _slots(self, start: int, stop: int | None = None) -> tuple[Tensor, Tensor]:
         return self.sources[start:stop], self.targets[start:stop]
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _convolve(
@@ -70,17 +68,19 @@ def _convolve(
     sources: Tensor,
     targets: Tensor,
     x: Tensor,
+    out: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    has_silu: bool,
     rows: Rows | None,  # or one token each
-) -> Tensor:
+) -> None:
     if rows:
-        out, states[targets] = causal_conv(x, weight, bias, rows, states[sources])
-        return out
-    inputs = torch.cat([states[sources], x[:, None].to(states.dtype)], 1)
-    states[targets] = inputs[:, 1:]
-    total = (inputs * weight.T.float()).sum(1)
-    return (total if bias is None else total + bias).to(x.dtype)
+        total, states[targets] = causal_conv(x, weight, bias, rows, states[sources])
+    else:
+        inputs = torch.cat([states[sources], x[:, None].to(states.dtype)], 1)
+        states[targets] = inputs[:, 1:]
+        total = (inputs * weight.T.float()).sum(1) + (0 if bias is None else bias)
+    out.copy_(torch.nn.functional.silu(total) if has_silu else total)
 
 
 def _advance(
