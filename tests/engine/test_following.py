@@ -1,6 +1,7 @@
 """The engine computes what the caller's model would compute now."""
 
 import gc
+import logging
 import threading
 from array import array
 from functools import partial, wraps
@@ -338,6 +339,15 @@ def test_nor_do_the_constructors_that_torch_compile_puts_on_all_modules(place, m
     run(llm, model)
     construct = torch.nn.Module.__init__
     monkeypatch.setattr(torch.nn.Module, "__init__", lambda *args: construct(*args))
+    assert run(llm, model) == 32
+
+
+def test_nor_does_logging_if_a_hook_has_a_logger(place):
+    model, logger = tiny("llama").to(place), logging.getLogger("a hook")
+    layer(model).register_forward_hook(lambda *_: logger.debug("a step"))
+    llm = kg.LLM(model, num_blocks=16)
+    run(llm, model)
+    logging.getLogger(f"something else on {place}").info("a new logger")
     assert run(llm, model) == 32
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from itertools import chain
+from logging import Logger
 from numbers import Number
 from operator import is_, methodcaller
 from threading import local
@@ -229,7 +230,7 @@ def _take_apart(value: Any) -> tuple[object, Members]:
         case list() | tuple() | set() | frozenset() | deque():
             too_long = len(value) > _MAX_VALUES
             return (object(), ()) if too_long else (len(value) or _EMPTY, enumerate(value))
-        case Number() | Enum() | np.generic() | str():
+        case Number() | Enum() | np.generic() | str() | Logger():  # one logger leads to all others
             return value, ()
         case np.ndarray():
             return (value.shape, value.dtype, hash(value.tobytes())), ()

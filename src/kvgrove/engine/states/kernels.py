@@ -11,7 +11,7 @@ from kvgrove.runtime.launch import Launcher
 _TOKEN_TILE = (32, 64)  # tokens and channels, for a program that walks along a row
 _TOKENS_PER_PROGRAM = 128
 _SINGLE_TILE = (1, 1024)
-_VALUE_TILE, _STATE_WARPS = 32, 4
+_VALUE_TILE = 64
 
 
 @triton.jit
@@ -174,5 +174,5 @@ def advance(
     tile = (triton.next_power_of_2(k_dim), _VALUE_TILE)
     layout = (q.stride(0), k.stride(0), v.stride(0), *sizes, *tile)
     grid = (len(v), heads, triton.cdiv(v_dim, _VALUE_TILE))
-    _advance(v.device, grid, tensors, (slots,), layout, num_warps=_STATE_WARPS)
+    _advance(v.device, grid, tensors, (slots,), layout)
     return out
