@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 import kvgrove as kg
 from kvgrove.engine.outputs import Logprob
 from kvgrove.engine.text import Detokenizer, Transcript
-from tests.tiny import VOCAB, sampled, tiny
+from tests.tiny import VOCAB, byte_tokenizer, sampled, tiny
 
 BROKEN = "\ufffd"
 SPECIALS = ["<s>", "</s>", "<turn>"]
@@ -217,3 +217,16 @@ def test_text_that_begins_with_bos_gets_no_second(llm, tokenizer):
     tokens = [result.prompt_token_ids for result in llm.generate(prompts, sampled(max_tokens=1))]
     assert tokens[0] == tokens[1]
     assert [each.count(tokenizer.bos_token_id) for each in tokens] == [1, 1, 1, 2]
+
+
+def test_without_detokenize_there_are_the_same_tokens_and_no_text(llama):
+    llm = kg.LLM(llama, tokenizer=byte_tokenizer(), num_blocks=8)
+    both = [sampled(logprobs=2, prompt_logprobs=0, detokenize=wanted) for wanted in (True, False)]
+    results = llm.generate(["A grove"] * 2, both)
+    usual, bare = (result.outputs[0] for result in results)
+    assert (bare.token_ids, bare.text) == (usual.token_ids, "")
+    assert usual.text
+    listed = [*bare.logprobs, *results[1].prompt_logprobs[1:]]
+    assert {each.decoded_token for row in listed for each in row.values()} == {None}
+    with pytest.raises(ValueError, match=r"stop strings .* need detokenize=True"):
+        sampled(stop="a", detokenize=False)

@@ -16,8 +16,8 @@ from kvgrove.runtime.extras import require
 Matcher = Any  # llguidance's, which follows one sample
 
 _SAMPLES_PER_LEXER, _LEXERS = 8, 32
-# Between two parts of a JSON value, at most a space. A model can otherwise fill a sample with them.
-_JSON_SPACING: Any = {"whitespace_pattern": " ?"}
+# At most a space, after a comma or a colon. A model can otherwise fill a sample with white space.
+_JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Sets of tokens that llguidance can allow at once, without a look at each. A JSON string with a
 # `maxLength` has room for whole sets only if some are this short.
 _SLICES = [

@@ -70,6 +70,7 @@ class SamplingParams:
         stop: strings that end a sample. The text is cut before the first.
         stop_token_ids: tokens that end a sample. They stay in `token_ids`, but not in the text.
         ignore_eos: goes on past the model's own end tokens.
+        detokenize: False leaves each `text` empty and each `decoded_token` None, which is faster.
         logprobs: reports each chosen token and this many of the likeliest.
         prompt_logprobs: the same for the prompt's tokens, which are then all computed.
         repetition_penalty: divides the positive logits of tokens in the prompt or the sample, and
@@ -95,6 +96,7 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    detokenize: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     repetition_penalty: float = 1.0
@@ -112,7 +114,8 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
                 setattr(self, name, check_int(name, getattr(self, name), 0))
-        _check_flags(self, "ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
+        _check_flags(self, "ignore_eos", "include_stop_str_in_output")
+        _check_flags(self, "skip_special_tokens", "detokenize")
         self._check_filters()
         self._check_ends()
         self._check_processors()
@@ -138,6 +141,8 @@ class SamplingParams:
         if self.min_tokens > (self.max_tokens or self.min_tokens):
             raise ValueError(f"min_tokens is {self.min_tokens}, but max_tokens {self.max_tokens}")
         self.stop = _texts("stop", self.stop)
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings are found in the text, so they need detokenize=True")
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
 
     def _check_processors(self) -> None:

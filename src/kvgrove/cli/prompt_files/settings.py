@@ -20,7 +20,7 @@ TEMPLATE_KEYS = (
     *("system", "tools", "chat_template", "chat_template_kwargs", *TEMPLATE_VARIABLES),
     *("add_generation_prompt", "continue_final_message", "chat_template_content_format"),
 )
-_SAMPLING = tuple(field.name for field in fields(SamplingParams))
+_SAMPLING = tuple(field.name for field in fields(SamplingParams) if field.name != "detokenize")
 _SYNONYMS = {
     **dict.fromkeys(("max_new_tokens", "max_completion_tokens", "max_output_tokens"), "max_tokens"),
     **dict.fromkeys(("stop_strings", "stop_sequences"), "stop"),

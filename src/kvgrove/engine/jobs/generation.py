@@ -16,6 +16,7 @@ from kvgrove.engine.text import Detokenizer
 class Generation(Job[RequestOutput]):
     def __init__(self, requests: Iterable[Request], tokenizer: Any) -> None:
         self._new, self._detokenizer = list(requests), Detokenizer(tokenizer)
+        self._no_text = Detokenizer(None)
 
     def feed(self, scheduler: Scheduler) -> None:
         for request in self._new:
@@ -24,7 +25,8 @@ class Generation(Job[RequestOutput]):
 
     def start(self, request: Request, scheduler: Scheduler) -> list[Sample]:
         """The first sample computes the prompt, and the others follow it."""
-        samples = [Sample(request, index, self._detokenizer) for index in range(request.params.n)]
+        detokenizer = self._detokenizer_for(request)
+        samples = [Sample(request, index, detokenizer) for index in range(request.params.n)]
         samples[0].followers = samples[1:]
         scheduler.add(samples[0])
         return samples
@@ -34,7 +36,7 @@ class Generation(Job[RequestOutput]):
 
     def deliver(self, flight: Flight, scheduler: Scheduler) -> list[RequestOutput]:
         for request, _, scores, _ in flight.reads():
-            top, spell = request.params.prompt_logprobs or 0, self._detokenizer.spell
+            top, spell = request.params.prompt_logprobs or 0, self._detokenizer_for(request).spell
             request.prompt_logprobs += [list_logprobs(each, top, spell) for each in scores]
         results: list[RequestOutput] = []
         for sample, token, scored in flight.draws():
@@ -62,5 +64,8 @@ class Generation(Job[RequestOutput]):
         if scored is None or top is None:
             sample.add(token, None)
         else:
-            sample.add(token, list_logprobs(scored, top, self._detokenizer.spell))
+            sample.add(token, list_logprobs(scored, top, self._detokenizer_for(request).spell))
         return None
+
+    def _detokenizer_for(self, request: Request) -> Detokenizer:
+        return self._detokenizer if request.params.detokenize else self._no_text

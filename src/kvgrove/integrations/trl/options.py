@@ -15,7 +15,7 @@ _FOR_OTHERS = {
     "vllm_server_base_url": None,
     "vllm_tensor_parallel_size": 1,
 }
-_SET_BY_TRAINER = ("n", "logprobs", "prompt_logprobs")
+_SET_BY_TRAINER = ("n", "logprobs", "prompt_logprobs", "detokenize")
 _OWN = [each.name for each in fields(SamplingParams) if each.name not in _SET_BY_TRAINER]
 # The rest of what `generation_kwargs` may hold is transformers' names.
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
@@ -82,6 +82,7 @@ def sampling_params(args: Any, end_tokens: list[int], banned: Iterable[int]) -> 
         "logit_bias": {**given.pop("logit_bias", {}), **bans} or None,
     }
     settings |= {_RENAMED.get(name, name): value for name, value in given.items()}
+    settings["detokenize"] = bool(settings.get("stop"))  # TRL decodes the tokens itself
     if (regex := args.vllm_structured_outputs_regex) is not None:
         settings["structured_outputs"] = {"regex": regex}
     with naming("the options for generation"):
