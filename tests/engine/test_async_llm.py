@@ -188,3 +188,18 @@ def test_a_fault_in_a_step_reaches_every_request_and_the_engine_goes_on(llama, m
         return await last(engine.generate([1], sampled()))
 
     assert len(asyncio.run(main()).outputs[0].token_ids) == 8
+
+
+def test_earlier_results_stay_as_they_were_when_the_last_is_edited(llama):
+    async def main():
+        gate, results = Gate(engine := kg.AsyncLLM(llama, num_blocks=8)), []
+        gate.allow(2)
+        async for result in engine.generate([1, 2, 3], sampled(logprobs=0)):
+            results.append(result.outputs[0])
+            gate.allow()
+        return results[0], results[-1]
+
+    first, final = asyncio.run(main())
+    drawn = final.token_ids[:]
+    final.token_ids.clear(), final.logprobs.clear()
+    assert (first.token_ids, len(first.token_logprobs)) == (drawn[:1], 1)

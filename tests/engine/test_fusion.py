@@ -11,7 +11,7 @@ from torch.nn.functional import linear, silu, softplus
 import kvgrove as kg
 from kvgrove.engine.fusion import forwards, ops
 from tests.offline import compile_launches
-from tests.tiny import VOCAB, logprob_errors, random_tokens, sampled, tiny
+from tests.tiny import VOCAB, logprob_errors, own_logits, random_tokens, sampled, tiny
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -68,7 +68,7 @@ def test_projections(device, dtype, rows, bias):
 def delta_net_of(width, heads, device, dtype):
     a, b = linears_of(width, [heads, heads], False, device, dtype)
     rate, bias = torch.randn(heads).to(device, dtype), torch.linspace(-30, 90, heads).to(device)
-    return SimpleNamespace(in_proj_a=a, in_proj_b=b, A_log=rate, dt_bias=bias)
+    return SimpleNamespace(in_proj_a=a, in_proj_b=b, A_log=rate, dt_bias=bias, num_v_heads=heads)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -85,7 +85,17 @@ def test_only_plain_matrices_are_joined():
     hooked, turned, plain, ragged = linears_of(64, [64, 64, 64, 72], False, "cpu", torch.float16)
     hooked.register_forward_hook(lambda module, args, out: 2 * out)
     turned.weight.data = turned.weight.data.T
-    for other in (hooked, turned, ragged, nn.Linear(64, 64).half(), nn.Linear(64, 64, False)):
+    (buffered,) = linears_of(64, [64], False, "cpu", torch.float16)
+    del buffered.weight
+    buffered.register_buffer("weight", turned.weight.data)
+    for other in (
+        hooked,
+        turned,
+        buffered,
+        ragged,
+        nn.Linear(64, 64).half(),
+        nn.Linear(64, 64, False),
+    ):
         assert not ops.are_joinable([plain, other])
 
 
@@ -112,6 +122,42 @@ def test_a_fused_model_is_right(device, family, dtype, more):
     assert fused_in(llm) == {"DecoderLayer", "Attention", "MLP", "RMSNorm"} | more
     results = llm.generate(random_tokens(18), sampled(max_tokens=2, logprobs=VOCAB))
     assert logprob_errors(model, results).median() < 0.02
+
+
+class Recorder(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.seen = inner, []
+
+    def forward(self, x):
+        self.seen.append(out := self.inner(x))
+        return out
+
+
+@pytest.mark.parametrize("name", ["mlp.gate_proj", "self_attn.q_proj", "self_attn.k_proj"])
+@pytest.mark.parametrize("is_hook", [False, True])
+def test_what_the_callers_code_keeps_is_not_written_over(device, name, is_hook):
+    model, prompt = tiny("llama", num_hidden_layers=1).to(device), random_tokens(9)
+    recorder = Recorder(model.model.layers[0].get_submodule(name))
+    seen = recorder.seen
+    if is_hook:  # as on an adapter's base layer
+        recorder.inner.register_forward_hook(lambda module, args, out: seen.append(out))
+    model.model.layers[0].set_submodule(
+        name, nn.Sequential(recorder.inner) if is_hook else recorder
+    )
+    kg.LLM(model, num_blocks=4, max_num_batched_tokens=16).generate(prompt, sampled(max_tokens=1))
+    own_logits(model, prompt)
+    torch.testing.assert_close(seen[-2], seen[-1], atol=1e-4, rtol=0)
+
+
+def test_a_hook_may_return_what_only_broadcasts(device):
+    model = tiny("llama", num_hidden_layers=1).to(device)
+    mean = torch.randn(96).to(device)
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: mean)
+    llm = kg.LLM(model, num_blocks=4, max_num_batched_tokens=16)
+    assert fused_in(llm) == {"LlamaAttention", "LlamaRotaryEmbedding", "LlamaRMSNorm"}
+    results = llm.generate(random_tokens(9), sampled(max_tokens=2, logprobs=VOCAB))
+    assert logprob_errors(model, results).max() < 2e-4
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"])

@@ -121,6 +121,12 @@ def test_the_rules_hold_under_graphs_and_preemption():
     assert llm.stats.preemptions
 
 
+def test_a_token_beyond_the_tokenizers_may_be_allowed_beside_a_grammar(roomy):
+    letters = sampled(structured_outputs=kg.StructuredOutputsParams(regex="[a-z]{20}"))
+    result, _ = roomy.generate([PROMPT] * 2, [sampled(allowed_token_ids=[VOCAB - 1]), letters])
+    assert result.outputs[0].token_ids == [VOCAB - 1] * 8
+
+
 def test_by_default_logprobs_are_the_models_own(llama, tight):
     params = sampled(logprobs=0, temperature=0.5, logit_bias={"7": 99})  # as JSON has the key
     (output,) = tight.generate(PROMPT, params)[0].outputs

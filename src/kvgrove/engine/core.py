@@ -193,7 +193,9 @@ class Engine:
             check_adapters(source)
             try:
                 return self._check(PagedModel(source, max_len, self.config, fused=True))
-            except (ValueError, TypeError, AttributeError):
+            except torch.OutOfMemoryError:
+                raise
+            except (ValueError, TypeError, AttributeError, RuntimeError):
                 return self._check(PagedModel(source, max_len, self.config, fused=False))
 
     def _check(self, model: PagedModel, seed: int = 0) -> PagedModel:

@@ -110,10 +110,10 @@ def process(logits: Tensor, processors: Sequence[Processor | None]) -> None:
         assign(torch.sub, *_upload(presences, logits))
     if additions:
         flat.index_add_(0, *_upload(additions, logits))
-    _keep_allowed(
-        logits,
-        [(row, each) for row, each in rows if each.matcher or each.rules.allowed is not None],
-    )
+    # Apart, since a grammar's mask may end before the vocabulary does.
+    _keep_allowed(logits, [(row, each) for row, each in rows if each.matcher])
+    listed = [(row, each) for row, each in rows if each.rules.allowed is not None]
+    _keep_allowed(logits, [(row, each) for row, each in listed if not each.matcher])
 
 
 def _upload(edits: list[Edit], logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -156,6 +156,6 @@ def _keep_allowed(logits: Tensor, rows: list[tuple[int, Processor]]) -> None:
     packed = staged.to(device, non_blocking=True).view(torch.uint8)
     banned = (packed[..., None] & 1 << torch.arange(8, dtype=torch.uint8, device=device)) == 0
     logits[:, : 32 * words].masked_fill_(banned.flatten(1)[:, :width], -math.inf)
-    if width > 32 * words:  # a head may have more rows than its config says
+    if width > 32 * words:  # a head may have more rows than the tokenizer has tokens
         beyond = upload_array(np.array([row for row, _ in rows]), device)
         logits[:, 32 * words :].index_fill_(0, beyond, -math.inf)

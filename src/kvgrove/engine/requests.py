@@ -105,9 +105,9 @@ class Sample:
 
     def _finish(self, finish_reason: str, stop_reason: str | int | None, text: str) -> None:
         self.finished = True
-        logprobs = self.logprobs or None
+        logprobs = [*self.logprobs] or None  # copies, since earlier results still read these
         output = CompletionOutput(
-            self.index, text, self.tokens, None, logprobs, finish_reason, stop_reason
+            self.index, text, [*self.tokens], None, logprobs, finish_reason, stop_reason
         )
         if logprobs:
             self.transcript.respell(self.tokens, logprobs)

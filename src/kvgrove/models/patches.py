@@ -45,6 +45,13 @@ def is_stock(module: nn.Module) -> bool:
     return False
 
 
+def is_unwatched(module: nn.Module) -> bool:
+    """Whether calling it runs only installed code, which keeps no hold on what it returns."""
+    homes = (sys.modules.get(type(each).__module__) for each in module.modules())
+    is_installed = all(home and is_library(vars(home)) for home in homes)
+    return is_installed and not any(map(patches_on, module.modules()))
+
+
 def describe_patches(model: nn.Module) -> list[str]:
     return [
         f"{_name(patch)} on {name or 'the model'}"

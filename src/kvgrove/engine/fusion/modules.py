@@ -10,7 +10,7 @@ from torch import nn
 from kvgrove.engine.fusion import forwards, ops
 from kvgrove.engine.fusion.forwards import Norm
 from kvgrove.models.loading import unwrap
-from kvgrove.models.patches import is_stock, patches_on
+from kvgrove.models.patches import is_stock, is_unwatched
 from kvgrove.rope.module import RotaryEmbedding
 from kvgrove.rope.rotation import Pairing
 
@@ -103,7 +103,7 @@ def _is_swiglu(module: Any) -> bool:
     return (
         _is_one_of(_MLPS, module)
         and _is_one_of(_SILUS, module.act_fn)
-        and not any(map(patches_on, module.gate_proj.modules()))
+        and all(map(is_unwatched, (module.gate_proj, module.up_proj)))
     )
 
 
@@ -118,7 +118,7 @@ def _is_usual(attention: Any) -> bool:
     if not _is_one_of(_ATTENTIONS, attention):
         return False
     norms, projections = _head_norms(attention), (attention.q_proj, attention.k_proj)
-    return all(norms) and len({x.eps for x in norms}) < 2 and not any(map(patches_on, projections))
+    return all(norms) and len({x.eps for x in norms}) < 2 and all(map(is_unwatched, projections))
 
 
 def _as_rope(rotary: Any, head_dim: int, device: torch.device) -> RotaryEmbedding:

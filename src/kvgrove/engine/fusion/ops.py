@@ -23,7 +23,8 @@ def is_matrix(module: nn.Module) -> bool:
     """Whether a kernel may read its weight in place of calling it. A quantized one it may not."""
     if type(module) is not nn.Linear or not is_stock(module):
         return False
-    return all(type(each) is nn.Parameter and each.is_contiguous() for each in module.parameters())
+    given = [each for each in (module.weight, module.bias) if each is not None]
+    return all(type(each) is nn.Parameter and each.is_contiguous() for each in given)
 
 
 def are_joinable(linears: Sequence[nn.Linear], tile: int = _TILE) -> bool:
@@ -45,8 +46,14 @@ def rms_norm(
     gate: Tensor | None = None,
 ) -> Tensor:
     """Scaled by `offset + weight` and by SiLU of `gate`. `residual` is first added into `x`."""
-    given = [each for each in (x, weight, residual, gate) if each is not None]
-    if uses_triton(x.device) and all(each.is_contiguous() for each in given):
+    rows = [each for each in (x, residual, gate) if each is not None]
+    is_dense = all(each.is_contiguous() and each.shape == x.shape for each in rows)
+    if (
+        is_dense
+        and weight.is_contiguous()
+        and weight.shape == x.shape[-1:]
+        and uses_triton(x.device)
+    ):
         from kvgrove.engine.fusion import kernels
 
         return kernels.normalize(x, weight, eps, offset, residual, gate)
@@ -94,6 +101,7 @@ class DeltaGates:
     def __init__(self, module: Any) -> None:
         self._module, linears = module, [module.in_proj_a, module.in_proj_b]
         self._are_joinable = are_joinable(linears, _GATE_TILE) and linears[0].bias is None
+        self._are_joinable &= module.A_log.shape == module.dt_bias.shape == (module.num_v_heads,)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         own = self._module
