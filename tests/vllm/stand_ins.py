@@ -5,6 +5,8 @@ from unittest.mock import MagicMock
 
 import torch
 from torch.nn.functional import conv1d, normalize, rms_norm, silu, softplus
+from transformers.models.auto.video_processing_auto import AutoVideoProcessor
+from transformers.models.gemma4 import Gemma4Processor, image_processing_pil_gemma4
 from vllm import _custom_ops
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -74,3 +76,11 @@ def for_torchvision(monkeypatch):
     for family, kind in (("gemma3", "image"), ("qwen2_vl", "image"), ("qwen3_vl", "video")):
         name = f"transformers.models.{family}.{kind}_processing_{family}"
         monkeypatch.setitem(sys.modules, name, MagicMock(__spec__=None))
+
+
+def for_gemma4_processor(monkeypatch):
+    """Without torchvision, images go to the twin that uses PIL. Videos get no processor."""
+    name = "transformers.models.gemma4.image_processing_gemma4"
+    monkeypatch.setitem(sys.modules, name, image_processing_pil_gemma4)
+    monkeypatch.setattr(AutoVideoProcessor, "from_pretrained", lambda *args, **kwargs: None)
+    monkeypatch.setattr(Gemma4Processor, "check_argument_for_proper_class", lambda *args: None)
