@@ -37,7 +37,7 @@ test-families: .venv/ready
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $$(find src -name '*.cu*')
+	$(BIN)/clang-format --dry-run --Werror $$(find src -name '*.cu' -o -name '*.cuh')
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
