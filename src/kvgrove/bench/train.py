@@ -118,7 +118,7 @@ def time_pass(model: Any, rows: Ids, bench: Bench, repeats: int) -> Figures:
 
     def gradient() -> Tensor:
         run()
-        found: Tensor = backbone.layers[-1].self_attn.v_proj.weight.grad.clone()
+        found: Tensor = backbone.layers[0].self_attn.v_proj.weight.grad.clone()
         return found
 
     expected = gradient()

@@ -105,12 +105,13 @@ class Grammars:
             else:
                 grammar = grammar_from(kind, text)
             make = partial(LLMatcher, vocabulary, grammar, log_level=0)
-            (matcher := make()).compute_bitmask()
+            compiled = Grammar(make, vocabulary.vocab_size)
+            (matcher := compiled.start()).compute_bitmask()
             if matcher.is_error():
                 raise ValueError(fault(matcher))
         except ValueError as error:
             raise ValueError(f"structured_outputs has a bad {kind}: {error}") from None
-        return Grammar(make, vocabulary.vocab_size)
+        return compiled
 
 
 def fault(matcher: Matcher) -> str:

@@ -14,6 +14,11 @@ class Gpu(NamedTuple):
     capability: int
     hopper: bool = False  # whether the CUDA kernels for it can run
 
+    @property
+    def has_pdl(self) -> bool:
+        """Programmatic dependent launch: a kernel may start before the last has ended."""
+        return self.capability >= 90 and not interpreting()
+
 
 H100 = Gpu(multiprocessors=132, shared_bytes=228 * 1024, capability=90)
 

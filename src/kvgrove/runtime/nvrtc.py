@@ -27,6 +27,13 @@ def compiler_is_usable() -> bool:
     return (12, 6) <= (major, minor) < (14, 0) and major <= newest
 
 
+def compile_for_hopper(main: Path, numbers: Mapping[str, int], **strings: str) -> Binary:
+    """`constants.cuh` defines the numbers, and the strings as macros for inline PTX."""
+    lines = [f"constexpr int {name} = {n:d};" for name, n in numbers.items()]
+    lines += [f'#define {name} "{text}"' for name, text in strings.items()]
+    return compile_source(main, {"constants.cuh": "\n".join(lines)}, "sm_90a")
+
+
 def compile_source(main: Path, generated: Mapping[str, str], architecture: str) -> Binary:
     """Compile `main`, which may include `generated` headers, those beside it, and `csrc/`'s.
 

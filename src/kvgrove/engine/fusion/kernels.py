@@ -17,7 +17,7 @@ _ELEMENTS = 2048  # for one program of an elementwise kernel
 
 
 class _Tiles(NamedTuple):
-    """Of a projection. The sizes are the fastest on an H100, for models of 1.5B to 8B."""
+    """Of a projection. All but `_GATES` were tuned on an H100, for models of 1.5B to 8B."""
 
     outputs: int
     inputs: int
@@ -235,4 +235,4 @@ def _project(
 
 
 def _starts_early(x: Tensor) -> bool:
-    return x.is_cuda and describe_gpu(x.device).capability >= 90
+    return x.is_cuda and describe_gpu(x.device).has_pdl

@@ -6,6 +6,12 @@ using u64 = unsigned long long;
 
 constexpr u32 FULL_MASK = 0xffffffff;  // every lane of a warp
 
+constexpr float LN_2 = 0.6931471805599453f;
+constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LOWEST = -3.4028234663852886e38f;
+constexpr float LEAST_NORMAL = 1.1754943508222875e-38f;
+#define INF __int_as_float(0x7f800000)
+
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };

@@ -81,9 +81,8 @@ def build(dtype: torch.dtype, dim: int) -> "Binary":
         "SHARED_BYTES": _shared_bytes(dim),
         "ARGUMENT_BYTES": ctypes.sizeof(Arguments),
     }
-    lines = [f"constexpr int {name} = {n:d};" for name, n in constants.items()]
-    lines.append(f'#define ELEMENT "{"bf16" if dtype == torch.bfloat16 else "f16"}"')
-    return nvrtc.compile_source(_SOURCE, {"constants.cuh": "\n".join(lines)}, "sm_90a")
+    element = "bf16" if dtype == torch.bfloat16 else "f16"
+    return nvrtc.compile_for_hopper(_SOURCE, constants, ELEMENT=element)
 
 
 @cache

@@ -92,10 +92,12 @@ def constants(variant: Variant) -> dict[str, int]:
 @cache
 def build(variant: Variant) -> nvrtc.Binary:
     formats = {name: n for name, n in vars(tables).items() if name.isupper()}
-    lines = [f"constexpr int {name} = {n:d};" for name, n in (constants(variant) | formats).items()]
-    lines.append(f'#define ELEMENT "{"bf16" if variant.stored == torch.bfloat16 else "f16"}"')
-    lines.append(f'#define FP8_FORMAT "{FP8_NAMES.get(variant.stored, "e4m3")}"')
-    return nvrtc.compile_source(_SOURCE, {"constants.cuh": "\n".join(lines)}, "sm_90a")
+    return nvrtc.compile_for_hopper(
+        _SOURCE,
+        constants(variant) | formats,
+        ELEMENT="bf16" if variant.stored == torch.bfloat16 else "f16",
+        FP8_FORMAT=FP8_NAMES.get(variant.stored) or "e4m3",
+    )
 
 
 @cache

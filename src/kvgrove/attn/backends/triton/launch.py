@@ -22,7 +22,6 @@ from kvgrove.attn.plan.spec import NARROW_BLOCK_M, NO_WINDOW, PlanSpec, padded_w
 from kvgrove.attn.plan.tables import fragment_tokens, partial_width
 from kvgrove.cache.fp8 import as_bytes
 from kvgrove.cache.kernels.rows import FP8_NAMES
-from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.gpu import Gpu, describe_gpu
 from kvgrove.runtime.internals import Start
 from kvgrove.runtime.launch import Launcher
@@ -227,7 +226,7 @@ def _configure(
         kv_tile_width=spec.kv_tile_width,
         stages=config.stages,
         partial_width=partial_width(heads.q_heads, v[0]),
-        overlap=gpu.capability >= 90 and not interpreting(),
+        overlap=gpu.has_pdl,
     )
     registers = _REGISTERS // (config.resident * config.warps * 32) // 8 * 8
     compiling = {

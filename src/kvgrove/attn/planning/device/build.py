@@ -17,7 +17,6 @@ from kvgrove.attn.planning.cost import cost_model
 from kvgrove.attn.planning.device import balance, scratch, segments, sorting, tiles, write
 from kvgrove.attn.planning.inputs import DeviceBatch
 from kvgrove.runtime import driver, internals
-from kvgrove.runtime.environment import interpreting
 from kvgrove.runtime.gpu import Gpu
 from kvgrove.runtime.internals import Grid, Start
 from kvgrove.runtime.launch import Launcher
@@ -175,7 +174,7 @@ def _configure(spec: PlanSpec, gpu: Gpu) -> Constants:
         kv_tile_width=spec.kv_tile_width,
         padded_workers=max(padded(workers), 32),
         padded_queries=max(padded(config.queries_per_tile(heads)), 32),
-        overlap=gpu.capability >= 90 and not interpreting(),
+        overlap=gpu.has_pdl,
         numbering=tuple(
             each.value
             for each in (vars(fields) | vars(scratch)).values()

@@ -1,8 +1,6 @@
 // What the consumers of all three kernels share. A warpgroup has 64 of the block's tokens, which
 // are the rows of every product. The columns are the tokens of a stage.
 
-constexpr float LN_2 = 0.6931471805599453f, LOG2_E = 1.4426950408889634f;
-
 // 64 rows of 16-bit values, as wgmma's A operand.
 using Weights = uint4[4];           // by a stage's tokens
 using Vectors = uint4[4 * CHUNKS];  // by a head's channels

@@ -1,7 +1,6 @@
 // The forward pass: S = Q K^T, P = softmax(S), O += P V. A tile's softmax overlaps the last P V.
 
 struct Forward : Consumer {
-  static constexpr float LOWEST = -3.4028234663852886e38f;
   // A row's maximum stays until a logit is this far above it, so that O is seldom rescaled.
   static constexpr float SLACK = 6;
 
@@ -54,7 +53,7 @@ struct Forward : Consumer {
   __forceinline__ bool softmax(Tile tile) {
     u32 visible = tile.stop ? mask_of_keys(tile) : 0;
     wgmma_wait<PENDING>(), scores.fence();
-    if (tile.stop) hide(scores, visible, __int_as_float(0xff800000));
+    if (tile.stop) hide(scores, visible, -INF);
     float scale = a.scale * LOG2_E, found[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

@@ -1,11 +1,5 @@
 // Online softmax in base 2, over a thread's two rows.
 
-constexpr float LN_2 = 0.6931471805599453f;
-constexpr float LOG2_E = 1.4426950408889634f;
-constexpr float LOWEST = -3.4028234663852886e38f;
-constexpr float LEAST_NORMAL = 1.1754943508222875e-38f;
-#define INF __int_as_float(0x7f800000)
-
 // Good to a few float32 roundings, which `tanh.approx` is not.
 __forceinline__ float tanh_exact(float x) {
   float square = x * x;
