@@ -22,6 +22,13 @@ def test_the_benchmark_reports_every_contender(kvgrove_command, tmp_path, place)
         assert f"({ratio:.2f}x)" in outcome.out
 
 
+def test_the_benchmark_checks_and_times_a_hybrid(kvgrove_command):
+    options = ("--shape", "qwen3.5-4b", "--layers", 2, "--part", "pass", "--device", "cpu")
+    outcome = kvgrove_command(*TOY, *options)
+    assert outcome.code == 0, outcome.err
+    assert "unpatched" in outcome.out
+
+
 @pytest.mark.parametrize("name", train.WORKLOADS)
 def test_each_workload_packs_into_as_many_tokens(name):
     assert len(kg.pack_tree(train.WORKLOADS[name].draw(1000, seed=0))) == 32_768

@@ -1,4 +1,4 @@
-"""Times the engine on rollouts from a model with random weights. Nothing is downloaded."""
+"""Times the engine on rollouts from a model with random weights."""
 
 import gc
 import math
@@ -25,8 +25,6 @@ from kvgrove.engine.planning import Planning
 from kvgrove.engine.prompts import Prompt
 from kvgrove.engine.requests import Request
 from kvgrove.engine.scheduler import Work
-
-HEAD_DIM = 128
 
 _WARM_UP_TOKENS = 300
 _PROFILED_STEPS = 16
@@ -63,55 +61,6 @@ class Timing:
     decode_step_ms: float | None = None  # the mean of the steps in which every sample decodes
     reads_saved: float | None = None
     outside_graph: float | None = None  # the share of such a step: uploads, sampling and waiting
-
-
-def random_llama(
-    layers: int, hidden_size: int, vocab_size: int, dtype: torch.dtype, device: torch.device
-) -> Any:
-    """Llama-3.1-8B's proportions: it has 32 layers, 4,096 channels and 128,256 tokens."""
-    scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    config = transformers.LlamaConfig(
-        num_hidden_layers=layers,
-        hidden_size=hidden_size,
-        intermediate_size=hidden_size * 7 // 2,
-        num_attention_heads=hidden_size // HEAD_DIM,
-        num_key_value_heads=hidden_size // HEAD_DIM // 4,
-        vocab_size=vocab_size,
-        max_position_embeddings=131_072,
-        rms_norm_eps=1e-5,
-        rope_parameters=scaling
-        | {"rope_type": "llama3", "rope_theta": 5e5, "original_max_position_embeddings": 8192},
-    )
-    with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-
-
-def random_qwen3_5(
-    layers: int, hidden_size: int, vocab_size: int, dtype: torch.dtype, device: torch.device
-) -> Any:
-    """Qwen3.5-4B's proportions: it has 32 layers, 2,560 channels and 248,320 tokens."""
-    kv_heads = max(hidden_size // 640, 1)
-    config = transformers.Qwen3_5TextConfig(
-        num_hidden_layers=layers,
-        layer_types=[
-            "linear_attention" if (layers - 1 - index) % 4 else "full_attention"
-            for index in range(layers)
-        ],
-        hidden_size=hidden_size,
-        intermediate_size=hidden_size * 18 // 5 // 64 * 64,
-        num_attention_heads=4 * kv_heads,
-        num_key_value_heads=kv_heads,
-        head_dim=256,
-        linear_num_key_heads=4 * kv_heads,
-        linear_num_value_heads=8 * kv_heads,
-        linear_key_head_dim=HEAD_DIM,
-        linear_value_head_dim=HEAD_DIM,
-        vocab_size=vocab_size,
-        max_position_embeddings=262_144,
-        tie_word_embeddings=True,
-    )
-    with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def refuse_if_wrong(name: str, mean_error: float, dtype: torch.dtype) -> None:
@@ -241,7 +190,7 @@ class Contender:
         ]
         short = [prompt[:_WARM_UP_TOKENS] for prompt in prompts]
         results = self._generate(short, params)
-        error = max(_logprob_error(self._model, result) for result in (results[0], results[-1]))
+        error = max(logprob_error(self._model, result) for result in (results[0], results[-1]))
         refuse_if_wrong(name, error, self._model.dtype)
         # Long prompts may need other kernels, alone and beside rows that decode.
         self._generate(prompts[:3], params[:3])
@@ -301,7 +250,7 @@ def time_generate_batch(model: Any, workload: Workload, seed: int) -> Timing:
 
 
 @torch.no_grad()
-def _logprob_error(model: Any, result: RequestOutput) -> float:
+def logprob_error(model: Any, result: RequestOutput) -> float:
     """Against the model's own forward pass, on up to four samples."""
     errors = []
     for output in result.outputs[-4:]:

@@ -4,26 +4,19 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from multiprocessing import get_context
 from typing import Any, Literal
 
 import torch
 import transformers
 
 from kvgrove.bench.generate import Workload, refuse_if_wrong
+from kvgrove.bench.processes import LOCAL_ONLY, in_new_process
 from kvgrove.runtime.extras import require
 
 Contender = Literal["kvgrove", "vllm", "transformers"]  # the last two draw for TRL's own trainer
-
-_PRIVATE = {
-    **dict.fromkeys(("HF_HUB_DISABLE_TELEMETRY", "VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"), "1"),
-    **dict.fromkeys(("MASTER_ADDR", "VLLM_HOST_IP"), "127.0.0.1"),
-    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
-}
 
 
 @dataclass(frozen=True)
@@ -55,9 +48,8 @@ def time_step(
         require(package, f"timing a GRPO step with {name}")
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        with _environment(model.device), ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            arguments = (name, folder, workload, repeats, seed, config or {})
-            return pool.submit(_train, *arguments).result()
+        with _environment(model.device):
+            return in_new_process(_train, name, folder, workload, repeats, seed, config or {})
 
 
 @contextmanager
@@ -67,7 +59,7 @@ def _environment(device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         listed = before.get("CUDA_VISIBLE_DEVICES")
         visible = listed.split(",")[device.index] if listed else str(device.index)
-    os.environ.update(_PRIVATE, CUDA_VISIBLE_DEVICES=visible)
+    os.environ.update(LOCAL_ONLY, CUDA_VISIBLE_DEVICES=visible)
     try:
         yield
     finally:

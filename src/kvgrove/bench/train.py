@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
@@ -62,23 +61,6 @@ TOYS = {
 }
 
 
-def random_qwen(layers: int, vocab_size: int, bench: Bench) -> Any:
-    """Qwen2.5-1.5B's proportions: it has 28 layers and 151,936 tokens."""
-    kv_heads, heads = (2, 12) if bench.device.type == "cuda" else (1, 4)
-    config = transformers.Qwen2Config(
-        num_hidden_layers=layers,
-        hidden_size=heads * _HEAD_DIM,
-        intermediate_size=8960 * heads // 12,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        vocab_size=vocab_size,
-        tie_word_embeddings=True,
-    )
-    torch.manual_seed(bench.generator.initial_seed())
-    with bench.device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=bench.dtype)
-
-
 def time_packing(rows: Ids, repeats: int) -> Figures:
     return {"kvgrove": {"ms": wall_time(CPU, partial(pack_tree, rows), 1, repeats) / 1e3}}
 
@@ -111,6 +93,10 @@ def time_pass(model: Any, rows: Ids, bench: Bench, repeats: int) -> Figures:
     backbone, ids = model.base_model.train(), torch.from_numpy(rows).to(bench.device)
     backbone.gradient_checkpointing_enable({"use_reentrant": False})
     d_states = bench.randn(backbone.config.hidden_size).expand(*ids.shape, -1)
+    first = backbone.layers[0]  # whose gradient has passed through all the others
+    values = (
+        first.self_attn.v_proj if hasattr(first, "self_attn") else first.linear_attn.in_proj_qkv
+    )
 
     def run() -> None:
         backbone.zero_grad(set_to_none=False)
@@ -118,7 +104,7 @@ def time_pass(model: Any, rows: Ids, bench: Bench, repeats: int) -> Figures:
 
     def gradient() -> Tensor:
         run()
-        found: Tensor = backbone.layers[0].self_attn.v_proj.weight.grad.clone()
+        found: Tensor = values.weight.grad.clone()
         return found
 
     expected = gradient()

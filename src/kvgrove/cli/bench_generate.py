@@ -30,9 +30,7 @@ def bench_generate(
     prompt_tokens: Annotated[int | None, size_option("Tokens in each.", 4096, 512)] = None,
     samples: Annotated[int, typer.Option("-n", "--samples", min=1, help="For each prompt.")] = 16,
     new_tokens: Annotated[int | None, size_option("Tokens in a sample.", 256, 16)] = None,
-    shape: Annotated[
-        random_model.Shape, typer.Option(help="Qwen's defaults are 2,560 channels, 248,320 tokens.")
-    ] = random_model.Shape.llama,
+    shape: random_model.ShapeName = random_model.Shape.llama,
     layers: random_model.Layers = None,
     hidden_size: random_model.HiddenSize = None,
     vocab_size: random_model.VocabSize = None,
@@ -61,7 +59,7 @@ def bench_generate(
     has_flashinfer = on_gpu and model.dtype != "float32" and find_spec("flashinfer") is not None
     if Peer.flashinfer in (peers or ()) and not has_flashinfer:
         raise ValueError("--peer flashinfer needs FlashInfer, a GPU, and float16 or bfloat16")
-    is_hybrid = shape == random_model.Shape.qwen
+    is_hybrid = shape == random_model.Shape.hybrid
     if not peers:  # generate_batch is only known to run models without states
         is_left_out = {Peer.flashinfer: not has_flashinfer, Peer.transformers: is_hybrid}
         peers = [peer for peer in Peer if not is_left_out.get(peer)]

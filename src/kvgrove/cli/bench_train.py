@@ -37,52 +37,45 @@ def bench_train(
     names: Annotated[
         list[WorkloadName] | None, typer.Option("--workload", help="Repeatable. Default: all.")
     ] = None,
-    layers: Annotated[int | None, random_model.size_option("Layers.", 28, 2)] = None,
+    shape: random_model.ShapeName = random_model.Shape.qwen,
+    layers: random_model.Layers = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs, after one that warms up.")] = 3,
     dtype: random_model.DType = None,
     device_name: options.DeviceName = None,
     seed: options.Seed = 0,
     json_path: options.JsonPath = None,
 ) -> None:
-    """Time training on Qwen2.5-1.5B's shape with random weights, or on a toy on the CPU."""
+    """Time training on a real model's shape with random weights, or on a toy on the CPU."""
     parts = parts or [part for part in Part if part != Part.grpo]
     require("trl" if Part.grpo in parts else "transformers", "bench train")
 
     from kvgrove.bench import train
     from kvgrove.bench.measure import Bench
     from kvgrove.runtime.backend import resolve_device
-    from kvgrove.runtime.timing import describe_machine
 
     report.check_output(json_path)
     device = resolve_device(device_name)
-    on_gpu = device.type == "cuda"
-    dtype = dtype or (options.DType.bfloat16 if on_gpu else options.DType.float32)
-    bench = Bench.on(str(device), options.torch_dtype(dtype), seed)
-    known = train.WORKLOADS if on_gpu else train.TOYS
+    model = random_model.RandomModel(layers, None, None, dtype, device, seed, shape)
+    bench = Bench.on(str(device), options.torch_dtype(model.dtype), seed)
+    known = train.WORKLOADS if device.type == "cuda" else train.TOYS
     workloads = {name.value: known[name] for name in names or WorkloadName}
-    layers, vocab_size = layers or (28 if on_gpu else 2), 151_936 if on_gpu else 1024
-    settings = {"layers": layers, "dtype": dtype.value, "seed": seed, "repeats": repeats}
-    machine = describe_machine(device)
-    say(", ".join(f"{key}: {value}" for key, value in (machine | settings).items()))
+    model.settings["repeats"] = repeats
+    model.describe()
 
     sizes = {name: asdict(groups) for name, groups in workloads.items()}
-    with (
-        report.recording(json_path, machine, settings | {"workloads": sizes}) as results,
-        random_model.running_on(device),
-    ):
-        model = train.random_qwen(layers, vocab_size, bench)
+    with model.recording(json_path, workloads=sizes) as results, model.built() as built:
         for name, groups in workloads.items():
             say(f"{name}: {groups}")
-            rows = groups.draw(vocab_size, seed)
+            rows = groups.draw(model.sizes.vocab_size, seed)
             for part in parts:
                 if part == Part.packing:
                     figures = train.time_packing(rows, repeats)
                 elif part == Part.attention:
                     figures = train.time_attention(rows, bench, repeats)
                 elif part == Part.whole_pass:
-                    figures = train.time_pass(model, rows, bench, repeats)
+                    figures = train.time_pass(built, rows, bench, repeats)
                 else:
-                    figures = _time_grpo(model, groups, repeats, seed)
+                    figures = _time_grpo(built, groups, repeats, seed)
                 results.setdefault(name, {})[part.value] = figures
                 say(f"  {part.value}: {_describe(figures) or 'it needs prompts with samples'}")
 

@@ -1,4 +1,4 @@
-"""The model with random weights that `bench generate` and `bench score` time, and its options."""
+"""The model with random weights that the benchmarks of whole models time, and its options."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvgrove.bench import report
+from kvgrove.bench.shapes import SHAPES, TOY, Sizes
 from kvgrove.cli import options
 from kvgrove.cli.terminal import say
 
@@ -18,20 +19,19 @@ if TYPE_CHECKING:
 
 class Shape(StrEnum):
     llama = "llama-3.1-8b"
-    qwen = "qwen3.5-4b"
+    qwen = "qwen2.5-1.5b"
+    hybrid = "qwen3.5-4b"
 
 
-_SIZES = {Shape.llama: (32, 4096, 128_256), Shape.qwen: (32, 2560, 248_320)}
-_TOY_SIZES = (2, 512, 1024)
+def size_option(what: str, on_gpu: int | None, on_cpu: int) -> Any:
+    usual = f"{on_gpu:,}" if on_gpu else "the real model's"
+    return typer.Option(min=1, help=f"{what} Default: {usual}, or {on_cpu:,} on the CPU.")
 
 
-def size_option(what: str, on_gpu: int, on_cpu: int) -> Any:
-    return typer.Option(min=1, help=f"{what} Default: {on_gpu:,}, or {on_cpu:,} on the CPU.")
-
-
-Layers = Annotated[int | None, size_option("Layers.", 32, 2)]
-HiddenSize = Annotated[int | None, size_option("A multiple of 512.", 4096, 512)]
-VocabSize = Annotated[int | None, size_option("Tokens in the vocabulary.", 128_256, 1024)]
+ShapeName = Annotated[Shape, typer.Option(help="The real model whose proportions it has.")]
+Layers = Annotated[int | None, size_option("Layers.", None, TOY.layers)]
+HiddenSize = Annotated[int | None, size_option("A multiple of 512.", None, TOY.hidden_size)]
+VocabSize = Annotated[int | None, size_option("Tokens in the vocabulary.", None, TOY.vocab_size)]
 DType = Annotated[
     options.DType | None, typer.Option(help="Default: bfloat16 on a GPU, float32 on the CPU.")
 ]
@@ -55,13 +55,12 @@ class RandomModel:
         on_gpu = device.type == "cuda"
         self._device, self._seed, self._machine = device, seed, describe_machine(device)
         self.dtype = dtype or (options.DType.bfloat16 if on_gpu else options.DType.float32)
-        usual, self._is_llama = _SIZES[shape] if on_gpu else _TOY_SIZES, shape == Shape.llama
-        self._sizes = {
-            "layers": layers or usual[0],
-            "hidden_size": hidden_size or usual[1],
-            "vocab_size": vocab_size or usual[2],
-        }
-        self.settings: dict[str, Any] = {"shape": shape.value, **self._sizes}
+        self._shape = SHAPES[shape]
+        usual = self._shape.sizes if on_gpu else TOY
+        self.sizes = Sizes(
+            layers or usual.layers, hidden_size or usual.hidden_size, vocab_size or usual.vocab_size
+        )
+        self.settings: dict[str, Any] = {"shape": shape.value, **self.sizes._asdict()}
         self.settings |= {"dtype": self.dtype.value, "seed": seed}
 
     def describe(self) -> None:
@@ -73,21 +72,15 @@ class RandomModel:
     @contextmanager
     def built(self) -> Iterator[Any]:
         import torch
+        from transformers import AutoModelForCausalLM
 
-        from kvgrove.bench.generate import random_llama, random_qwen3_5
-
-        with running_on(self._device):
-            torch.manual_seed(self._seed)
-            build = random_llama if self._is_llama else random_qwen3_5
-            yield build(**self._sizes, dtype=options.torch_dtype(self.dtype), device=self._device)
-
-
-@contextmanager
-def running_on(device: "torch.device") -> Iterator[None]:
-    import torch
-
-    try:
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            yield
-    except torch.OutOfMemoryError:
-        raise ValueError(f"these sizes need more memory than {device} has") from None
+        device, config = self._device, self._shape.config(self.sizes)
+        try:
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                torch.manual_seed(self._seed)
+                with device:
+                    dtype = options.torch_dtype(self.dtype)
+                    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+                yield model.eval()
+        except torch.OutOfMemoryError:
+            raise ValueError(f"these sizes need more memory than {device} has") from None
