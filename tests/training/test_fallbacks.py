@@ -85,6 +85,17 @@ def test_padding_free_rows_stay_apart_on_the_models_own_path():
     assert handle.stats.fallbacks == {"attention has dropout": 1}
 
 
+@pytest.mark.parametrize(("family", "side"), [("gpt2", "left"), ("llama", "middle")])
+def test_padding_moves_no_token_on_the_models_own_path(family, side):
+    """Or a policy with dropout would have other positions than its reference, which has none."""
+    rare = {"attention_dropout": 1e-9, "attn_pdrop": 1e-9, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+    model = tiny(family, **rare).train()
+    expected = logits_alone(model)
+    with kg.share_prefixes(model) as handle:
+        torch.testing.assert_close(logits_of(model, padded(side=side)), expected)
+    assert handle.stats.fallbacks == {"attention has dropout": 1}
+
+
 def test_a_replica_of_data_parallel():
     model = tiny("llama")
     expected, handle = model.model(IDS)[0], kg.share_prefixes(model)
@@ -119,6 +130,10 @@ def test_rope_that_follows_the_longest_row(rope):
     rope = rope | {"rope_theta": 1e4, "factor": 1.0}
     model = tiny("llama", rope_parameters=rope, max_position_embeddings=20)
     assert_falls_back(model, "RoPE's frequencies differ between rows", **padded())
+    rows = [random_tokens(18, 1), random_tokens(20, 2)]  # only their padding goes further
+    expected = logits_alone(model, rows)
+    with kg.share_prefixes(model):
+        torch.testing.assert_close(logits_of(model, padded(rows)), expected)
 
 
 @pytest.mark.parametrize(

@@ -83,9 +83,13 @@ def _drops(module: nn.Module) -> bool:
 
 
 def check_rotation(config: Any, rows: BatchRows) -> None:
+    if _frequencies_differ(config, rows.ends):
+        raise CannotShare("RoPE's frequencies differ between rows")
+
+
+def _frequencies_differ(config: Any, ends: Ids) -> bool:
     """Two kinds of RoPE choose their frequencies by the longest row of a call."""
     settings = getattr(config, "rope_parameters", None) or {}
-    ends = rows.positions[rows.offsets[1:] - 1] + 1
     for rope in (each for each in (settings, *settings.values()) if isinstance(each, dict)):
         if rope.get("rope_type") == "longrope":
             differ = ends.min() <= rope["original_max_position_embeddings"] < ends.max()
@@ -93,22 +97,39 @@ def check_rotation(config: Any, rows: BatchRows) -> None:
             is_dynamic = rope.get("rope_type") == "dynamic"
             differ = is_dynamic and ends.max() > max(ends.min(), config.max_position_embeddings)
         if differ:
-            raise CannotShare("RoPE's frequencies differ between rows")
+            return True
+    return False
 
 
 def own_path_is_exact(backbone: Any, inputs: dict[str, Any], rows: BatchRows) -> bool:
     """Whether it too gives the result of each row alone. If not, a batch is packed at any cost."""
-    config = backbone.config.get_text_config()
+    config, given = backbone.config.get_text_config(), inputs.get("position_ids")
     if rows.is_padding_free:
         return "flash" in config._attn_implementation and not has_mixers(backbone)
-    after_padding = (rows.is_token[:, 1:] & ~rows.is_token[:, :-1]).sum(1)  # [lines]
-    if not after_padding.any():
-        return True
-    has_gaps = (after_padding + rows.is_token[:, 0] > 1).any()
-    # Padding on the left shifts the positions, and a convolution's bias makes something of it.
+    end_of_padding = rows.is_token.shape[1] if given is None else int(given.max()) + 1
+    if _frequencies_differ(config, np.append(rows.ends, end_of_padding)):
+        return False
+    if has_mixers(backbone):  # a convolution's bias makes something of padding
+        return not rows.has_late_tokens
+    return not rows.has_gaps and not _misplaces_tokens(config, inputs, rows)
+
+
+def _misplaces_tokens(config: Any, inputs: dict[str, Any], rows: BatchRows) -> bool:
+    """Without `position_ids` a model numbers the columns. RoPE does not mind a shift of a row."""
     is_relative = bool(getattr(config, "rope_parameters", None))
-    is_numbered = inputs.get("position_ids") is not None
-    return not has_gaps and (is_relative or is_numbered) and not has_mixers(backbone)
+    is_moved = rows.has_gaps if is_relative else rows.has_late_tokens
+    return is_moved and inputs.get("position_ids") is None
+
+
+def own_inputs(backbone: Any, inputs: dict[str, Any], rows: BatchRows) -> dict[str, Any]:
+    """For the model's own path, so that it finds the rows and positions that a packed call does."""
+    if rows.is_padding_free:  # transformers keeps such rows apart only if it makes no cache
+        return inputs | {"use_cache": False}
+    config = backbone.config
+    if not hasattr(config, "vision_config") and _misplaces_tokens(config, inputs, rows):
+        counts = inputs["attention_mask"].long().cumsum(1)
+        return inputs | {"position_ids": (counts - 1).clamp(min=0)}
+    return inputs
 
 
 def check_saving(config: Any, rows: BatchRows, depths: Ids) -> None:

@@ -29,6 +29,21 @@ class BatchRows(NamedTuple):
         return len(self.offsets) - 1 > len(self.is_token)
 
     @property
+    def has_late_tokens(self) -> bool:
+        """Whether any token comes after padding."""
+        return bool((self.is_token[:, 1:] & ~self.is_token[:, :-1]).any())
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any padding lies between tokens."""
+        return bool((np.diff(self.is_token, prepend=False).sum(1) > 2).any())
+
+    @property
+    def ends(self) -> Ids:
+        """[rows]: the position after each row's last."""
+        return self.positions[self.offsets[1:] - 1] + 1
+
+    @property
     def keys(self) -> Ids:
         """[N]. Equal tokens at unequal positions have nothing to share."""
         return self.positions << 32 | self.tokens

@@ -119,8 +119,7 @@ class Sharing:
             context = _packed(backbone, inputs, rows)
         except CannotShare as reason:
             self.stats.count(tokens, tokens, str(reason))
-            # transformers keeps padding-free rows apart only if it makes no cache.
-            return ((), inputs | {"use_cache": False}) if rows and rows.is_padding_free else None
+            return None if rows is None else ((), fallbacks.own_inputs(backbone, inputs, rows))
         self.stats.count(tokens, len(context))
         self._passes.add(context)
         return (), {k: v for k, v in inputs.items() if k not in _BY_COLUMN} | context.inputs()
