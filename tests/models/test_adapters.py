@@ -87,3 +87,11 @@ def test_a_method_that_needs_whole_rows_is_refused_by_name(config, name, tmp_pat
             kg.LLM(given, device="cpu")
     with pytest.raises(TypeError, match=r"pass its \.module$"):
         kg.LLM(torch.nn.DataParallel(model.cpu()))
+
+
+@pytest.mark.parametrize("method", ["Lily", "Shadow"])
+def test_so_is_one_that_mixes_tokens_only_once_it_is_trained(method):
+    model = peft.get_peft_model(tiny("llama"), getattr(peft, f"{method}Config")())
+    for take in (kg.LLM, kg.share_prefixes):
+        with pytest.raises(ValueError, match=f"its adapter uses {method.lower()}"):
+            take(model)

@@ -12,7 +12,9 @@ from kvgrove.runtime.extras import require
 _VOCABULARY = re.compile(r"\.(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
 _ROW_BOUND = {  # methods in which a token's result depends on its row as a whole
     "ADAPTION_PROMPT": "attends to a prompt of its own",
+    "LILY": "weighs its experts by all tokens of a batch",
     "POLY": "needs a task for each row",
+    "SHADOW": "runs a decoder of its own",
     "XLORA": "runs the model twice",
 }
 
