@@ -144,6 +144,15 @@ def test_torch_compile_traces_it_once_for_all_trees():
         torch.testing.assert_close(got, results(kg.tree_attention, tree, tensors, window=9))
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v", "sinks"])
+def test_forward_mode_is_refused(name):
+    """PyTorch would make up a tangent of zeros."""
+    given = dict.fromkeys("qkv", torch.ones(3, 2, 8)) | {"sinks": torch.ones(2)}
+    tree, primal = kg.pack_tree([[1, 2], [1, 3]]), (given[name],)
+    with pytest.raises(NotImplementedError, match=f"no forward-mode derivative, but {name} has"):
+        torch.func.jvp(lambda x: kg.tree_attention(tree=tree, **given | {name: x}), primal, primal)
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from kvgrove.runtime.backend import uses_triton
 from kvgrove.runtime.checks import FLOAT_DTYPES, check_float, check_int, check_tensor
@@ -48,6 +49,11 @@ def tree_attention(
         raise ValueError(f"heads must not be empty, got sizes of {dim} and {v.shape[2]}")
     if sinks is not None:
         check_tensor("sinks", sinks, (heads,), _DTYPES, device)
+    for name, each in {"q": q, "k": k, "v": v, "sinks": sinks}.items():
+        if each is not None and unpack_dual(each).tangent is not None:  # which an op would drop
+            raise NotImplementedError(
+                f"tree_attention has no forward-mode derivative, but {name} has a tangent"
+            )
     if window is not None:
         window = min(check_int("window", window, 1), 2**30)
     if softcap is not None and (softcap := check_float("softcap", softcap)) <= 0:
