@@ -13,7 +13,16 @@ from peft import LoraConfig
 
 from kvgrove.integrations.trl import GRPOTrainer
 from tests.tiny import byte_tokenizer
-from tests.trl.runs import GAP, assert_same_update, dataset, logged, record, save_tiny, weights
+from tests.trl.runs import (
+    GAP,
+    assert_same_update,
+    dataset,
+    logged,
+    record,
+    reward,
+    save_tiny,
+    weights,
+)
 
 KINDS = ["GRPO", "RLOO", "DPO"]
 LORA = {"peft_config": LoraConfig(r=4, lora_alpha=32, target_modules="all-linear")}
@@ -51,6 +60,14 @@ def test_dpo_shares_while_it_precomputes_the_reference(build):
     first, second = logged(trainer, "sharing/tokens")
     assert first > 2 * second
     assert saved(trainer) > 0.4
+
+
+def test_a_second_trainer_of_a_model_logs_only_its_own_tokens(build):
+    first = build("DPO", max_steps=1)
+    first.train()
+    second = GRPOTrainer(first.model, reward, build(max_steps=1).args, dataset("GRPO"))
+    second.train()
+    assert 2 * logged(second, "sharing/tokens")[0] == logged(second, "num_tokens")[0]
 
 
 @pytest.mark.parametrize("loss_type", ["cispo", "dr_grpo", "grpo", "luspo", "sapo", "vespo"])

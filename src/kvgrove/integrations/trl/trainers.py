@@ -24,7 +24,7 @@ class _Sharing(transformers.Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._handles: list[Sharing] = []
-        self._ref_model, self._counted = None, torch.zeros(2, dtype=torch.int64)
+        self._ref_model = None
         super().__init__(*args, **kwargs)
 
     @property
@@ -39,16 +39,20 @@ class _Sharing(transformers.Trainer):
             check_shareable(self.args, self.accelerator.parallelism_config)
             models = [self.model] if reference is None else [self.model, reference]
             self._handles = [share_prefixes(model) for model in models]
+            self._counted = self._count_tokens()  # a model may have been trained before
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         loss = super().compute_loss(*args, **kwargs)
         self._log_sharing()
         return loss
 
+    def _count_tokens(self) -> Tensor:
+        stats = [(each.stats.tokens, each.stats.computed_tokens) for each in self._handles]
+        return torch.tensor(stats).sum(0)
+
     def _log_sharing(self) -> None:
         """Of all passes since the last micro-batch, on all ranks."""
-        stats = [(each.stats.tokens, each.stats.computed_tokens) for each in self._handles]
-        before, self._counted = self._counted, torch.tensor(stats).sum(0)
+        before, self._counted = self._counted, self._count_tokens()
         own = (self._counted - before).to(self.accelerator.device)
         tokens, computed = self.accelerator.reduce(own, reduction="sum").tolist()
         metrics = self._current_metrics
