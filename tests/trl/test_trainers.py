@@ -131,6 +131,19 @@ def test_a_subclass_may_change_and_add_to_the_rows(build):
         assert batch["tags"] == batch["advantages"].tolist()
 
 
+def test_a_subclass_may_mask_tokens_inside_a_completion(build):
+    class Masked(GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            batch["completion_mask"][:, 1:3] = 0
+            return batch | {"lengths": batch["completion_mask"].sum(1)}
+
+    trainer = build(cls=Masked, max_steps=1)
+    trainer.train()
+    for batch in trainer._buffered_inputs:
+        assert batch["completion_mask"].sum(1).tolist() == batch["lengths"].tolist()
+
+
 def add(a: int, b: int) -> int:
     """Adds.
 

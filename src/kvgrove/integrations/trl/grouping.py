@@ -40,7 +40,7 @@ def regroup(batches: Sequence[Batch], multiple: int) -> list[Batch]:
     whole = {name: _join(name, [batch[name] for batch in batches]) for name in batches[0]}
     ids, masks = whole["prompt_ids"].cpu().numpy(), whole["prompt_mask"].bool().cpu().numpy()
     prompts = [row[mask].tobytes() for row, mask in zip(ids, masks, strict=True)]
-    lengths = whole["completion_mask"].sum(1).tolist()
+    lengths = (whole["completion_mask"].flip(1).cumsum(1) > 0).sum(1).tolist()  # gaps included
     order = sorted(range(len(prompts)), key=lambda row: (prompts[row], lengths[row]))
 
     regrouped = []
