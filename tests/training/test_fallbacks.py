@@ -103,6 +103,40 @@ def test_a_replica_of_data_parallel():
     assert handle.stats.fallbacks == {"it runs under DataParallel": 1}
 
 
+def test_function_transforms():
+    def loss(weights, ids):
+        inputs = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}
+        return torch.func.functional_call(model, weights, (), inputs).loss
+
+    def derivatives():
+        tangent = torch.func.jvp(lambda each: loss(each, IDS), (weights,), (weights,))[1]
+        return tangent, torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, IDS[:, None])
+
+    model = tiny("llama")
+    weights = model.state_dict()
+    expected, handle = derivatives(), kg.share_prefixes(model)
+    torch.testing.assert_close(derivatives(), expected)
+    assert handle.stats.fallbacks == {"it is traced or transformed": 2}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_does_not_keep_the_tokens_of_its_example():
+    model = tiny("llama", use_cache=False, return_dict=False).model
+    expected = model(IDS + 1)
+    kg.share_prefixes(model)
+    torch.testing.assert_close(torch.jit.trace(model, IDS, check_trace=False)(IDS + 1), expected)
+    torch.testing.assert_close(torch.export.export(model, (IDS,)).module()(IDS + 1), expected)
+
+
+def test_a_config_that_is_no_longer_causal():
+    model = tiny("llama")
+    with kg.share_prefixes(model) as handle:
+        model.config.is_causal = False
+        got = model(IDS).logits
+    assert torch.equal(got, model(IDS).logits)
+    assert handle.stats.fallbacks == {"it has is_causal": 1}
+
+
 def test_other_dropout_draws_one_mask_for_a_shared_token():
     model = tiny("gpt2", attn_pdrop=0.0).train()
     kg.share_prefixes(model)

@@ -4,6 +4,7 @@ from inspect import Parameter, signature
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from kvgrove.blocks.arrays import Ids
@@ -27,6 +28,12 @@ def uses_cache(inputs: dict[str, Any]) -> bool:
     return bool(inputs.get("use_cache")) or any(inputs.get(x) is not None for x in CACHE_NAMES)
 
 
+def is_traced() -> bool:
+    """If so, the token ids cannot be read, or would become constants of the trace."""
+    is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return is_recorded or torch._C._are_functorch_transforms_active()
+
+
 def named_arguments(backbone: nn.Module) -> list[str]:
     parameters = [*signature(type(backbone).forward).parameters.values()][1:]
     return [each.name for each in parameters if each.kind is not Parameter.VAR_KEYWORD]
@@ -44,8 +51,10 @@ def check_call(backbone: Any, inputs: dict[str, Any]) -> None:
 def check_inputs(backbone: Any, inputs: dict[str, Any]) -> None:
     """Keywords that the backbone does not name, such as a trainer's, are only passing through."""
     others = {*named_arguments(backbone)} - _PACKED - _FOR_THE_HEAD
-    for name, value in ({"output_attentions": backbone.config.output_attentions} | inputs).items():
-        if value is not None and _needs_the_batch(backbone.config, name, value, others):
+    config = backbone.config
+    defaults = {name: getattr(config, name, None) for name in ("output_attentions", "is_causal")}
+    for name, value in (defaults | inputs).items():
+        if value is not None and _needs_the_batch(config, name, value, others):
             raise CannotShare(f"it has {name}")
 
 

@@ -108,6 +108,9 @@ class Sharing:
         return _outside_graphs(self._pack_eagerly, backbone, args, kwargs)
 
     def _pack_eagerly(self, backbone: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if fallbacks.is_traced():
+            self.stats.count(0, 0, "it is traced or transformed")
+            return None
         inputs = dict(zip(fallbacks.named_arguments(backbone), args, strict=False)) | kwargs
         check_cache(inputs)
         tokens, rows = count_tokens(inputs), None
