@@ -373,6 +373,41 @@ def test_a_change_that_cannot_be_followed_is_refused_until_it_is_undone(place):
     assert run(llm, model) == 0
 
 
+class TokenShift(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.gate * nn.functional.pad(x, (0, 0, 1, -1))
+
+
+@pytest.mark.parametrize("route", ["module", "hook"])
+def test_so_is_one_that_only_a_weight_brings_out(route, place):
+    model, shift = tiny("llama"), TokenShift()
+    if route == "module":
+        layer(model).mlp = nn.Sequential(layer(model).mlp, shift)
+    else:
+        layer(model).mlp.gate = shift.gate
+        layer(model).mlp.register_forward_hook(lambda m, args, out: TokenShift.forward(m, out))
+    llm = kg.LLM(model.to(place), num_blocks=16, max_num_batched_tokens=64)
+    for gate in (0, 1e-9):
+        shift.gate.data.fill_(gate)
+        assert (run(llm, model), run(llm, model)) == (0, 32)
+    shift.gate.data.fill_(1)
+    with pytest.raises(ValueError, match="logits are off by"):
+        llm.generate(PROMPT)
+
+
+def test_new_weights_need_no_new_check_where_all_code_is_installed(place):
+    model = add_lora(tiny("llama")).to(place).eval()
+    model.enable_input_require_grads()
+    model.forward = MethodType(torch.no_grad()(type(model).forward), model)
+    checked = (llm := kg.LLM(model, num_blocks=16))._engine.model
+    assert_follows(model, stir_adapters, llm)
+    assert llm._engine.model is checked
+
+
 def test_other_threads_and_the_process_are_left_alone(place):
     model, seen = tiny("llama").to(place), []
     one = torch.ones(1, device=place)

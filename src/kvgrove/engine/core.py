@@ -23,6 +23,7 @@ from kvgrove.models.adapters import check_adapters
 from kvgrove.models.images import Vision
 from kvgrove.models.layers import refusing
 from kvgrove.models.loading import check_weights, unwrap
+from kvgrove.models.patches import added_code, is_library
 from kvgrove.models.snapshot import Snapshot, Values
 
 
@@ -72,6 +73,9 @@ class Engine:
             before = self._snapshot
             now = before and Snapshot(self._source, after=before)
             if not before or not now or now.structure != before.structure:
+                return self._build()
+            # A weight that was zero may have hidden what the caller's code does from the check.
+            if self._has_own_code and now.weights != before.weights:
                 return self._build()
             # Graphs read new weights where the old were. What hooks write, the caller may too.
             written = Snapshot(self._source).values().items() if now.skipped else ()
@@ -161,6 +165,7 @@ class Engine:
         self._graphs = self._make_graphs(self.config.max_num_seqs)
         check_weights(source)
         device = unwrap(source).device
+        self._has_own_code = not all(map(is_library, added_code(source)))
         with _on(device), torch.autocast(device.type, enabled=False):
             before = Snapshot(source) if self._is_shared else None
             self.model = self._checked_model()

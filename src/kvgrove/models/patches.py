@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
-_LIBRARIES = {"torch", "transformers", "peft", "accelerate", "kvgrove", *sys.stdlib_module_names}
+_FRAMEWORKS = {"torch", "transformers", "peft", "accelerate", "kvgrove", *sys.stdlib_module_names}
 
 
 def hooks_in(table: dict[int, Callable[..., Any]]) -> dict[int, Callable[..., Any]]:
@@ -52,6 +53,15 @@ def is_unwatched(module: nn.Module) -> bool:
     return is_installed and not any(map(patches_on, module.modules()))
 
 
+def added_code(model: nn.Module) -> list[dict[str, Any]]:
+    """The globals of its hooks and forwards that come from outside torch, transformers and peft."""
+    modules = [*model.modules()]
+    forwards = [kind.forward for kind in set(map(type, modules))]
+    patches = [patch for module in modules for patch in patches_on(module)]
+    homes = map(_home, [*forwards, *patches, *global_hooks()])
+    return [home for home in homes if not is_framework(home)]
+
+
 def describe_patches(model: nn.Module) -> list[str]:
     return [
         f"{_name(patch)} on {name or 'the model'}"
@@ -62,8 +72,12 @@ def describe_patches(model: nn.Module) -> list[str]:
 
 def is_library(namespace: dict[str, Any]) -> bool:
     """Whether the Python module with these globals is installed code, and not the caller's own."""
-    package = namespace.get("__name__", "").partition(".")[0]
-    return package in _LIBRARIES or "-packages" in (namespace.get("__file__") or "")
+    return is_framework(namespace) or "-packages" in (namespace.get("__file__") or "")
+
+
+def is_framework(namespace: dict[str, Any]) -> bool:
+    """Whether it is of the few libraries that models are made of."""
+    return namespace.get("__name__", "").partition(".")[0] in _FRAMEWORKS
 
 
 def globals_read(function: FunctionType) -> dict[str, Any]:
@@ -83,6 +97,16 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
         except ValueError:
             continue
     return found
+
+
+def _home(function: Any) -> dict[str, Any]:
+    """The globals of its outermost layer that is no framework's, such as under `torch.no_grad`."""
+    while isinstance(function, partial):
+        function = function.func
+    owner = sys.modules.get(type(function).__module__)
+    home = getattr(function, "__globals__", None) or (vars(owner) if owner else {})
+    inner = getattr(function, "__wrapped__", None)
+    return _home(inner) if inner and is_framework(home) else home
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
