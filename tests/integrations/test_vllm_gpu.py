@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from kvgrove.bench.vllm import in_new_process, sampled_logprobs, started
+from kvgrove.bench.processes import in_new_process
+from kvgrove.bench.runs import sampled_logprobs
+from kvgrove.bench.vllm import started
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 

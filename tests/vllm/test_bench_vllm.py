@@ -4,11 +4,14 @@ import os
 import pytest
 from vllm.distributed import cleanup_dist_env_and_memory
 
-from kvgrove.bench import vllm as bench
+from kvgrove.bench import processes, runs
 from kvgrove.cli import main
 from kvgrove.integrations.vllm.backend import KvgroveImpl
+from tests.tiny import byte_tokenizer
 from tests.vllm.engines import ON_A_CPU, skip_inspection
 from tests.vllm.models import save_model
+
+BACKENDS = "vllm --workload math --workload agents --baseline CUSTOM"
 
 
 @pytest.fixture
@@ -21,25 +24,17 @@ def command(tmp_path, monkeypatch):
         finally:
             cleanup_dist_env_and_memory()
 
-    monkeypatch.setattr(bench, "in_new_process", here)
-    monkeypatch.setattr(bench, "_CHECK", bench.Workload(16, 2, 3, 1, 2))
-    monkeypatch.setitem(bench.WORKLOADS, "math", bench.Workload(0, 1, 20, 2, 1))
+    monkeypatch.setattr(processes, "in_new_process", here)
+    monkeypatch.setattr(runs, "_CHECK", runs.Workload(16, 2, 3, 1, 2))
+    monkeypatch.setitem(runs.WORKLOADS, "math", runs.Workload(0, 1, 20, 2, 1))
+    monkeypatch.setitem(runs.WORKLOADS, "beams", runs.Workload(0, 1, 20, 2, 1, beams=True))
     skip_inspection(model := save_model("plain", tmp_path / "model"))
-    options = "--workload math --workload agents --baseline CUSTOM --repeats 1"
+    byte_tokenizer().save_pretrained(model)
 
-    def run(*more):
+    def run(words, **vllm_args):
+        name, *rest = f"{words} --repeats 1 --json {tmp_path / 'figures.json'}".split()
         with pytest.raises(SystemExit) as stop:
-            main(
-                [
-                    "bench",
-                    "vllm",
-                    model,
-                    *options.split(),
-                    "--vllm-args",
-                    json.dumps(ON_A_CPU),
-                    *more,
-                ]
-            )
+            main(["bench", name, model, *rest, "--vllm-args", json.dumps(ON_A_CPU | vllm_args)])
         return stop.value.code
 
     return run
@@ -47,7 +42,7 @@ def command(tmp_path, monkeypatch):
 
 def test_it_times_what_the_context_holds(command, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "")
-    assert command("--json", str(tmp_path / "figures.json")) == 0
+    assert command(BACKENDS) == 0
     assert os.environ["NCCL_SOCKET_IFNAME"] == "lo"
     out = capsys.readouterr().out
     figures = json.loads((tmp_path / "figures.json").read_text())["results"]
@@ -67,5 +62,13 @@ def test_backends_that_disagree_are_not_timed(command, monkeypatch, capsys):
         impl.scale *= 1 if len(made) <= 2 else 2
 
     monkeypatch.setattr(KvgroveImpl, "__init__", wrong_in_the_second_engine)
-    assert command() == 1
+    assert command(BACKENDS) == 1
     assert "kvgrove or CUSTOM is wrong, so it was not timed" in capsys.readouterr().err
+
+
+def test_llm_and_vllm_search_beams_on_the_same_random_weights(command, tmp_path):
+    """With other weights, the two would disagree and not be timed."""
+    words = "llm --workload beams --random-weights --seed 1"
+    assert command(words, attention_backend="CUSTOM") == 0
+    figures = json.loads((tmp_path / "figures.json").read_text())["results"]
+    assert list(figures["beams"]["seconds"]) == ["kvgrove", "vllm"]

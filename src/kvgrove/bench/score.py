@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvgrove.bench.generate import refuse_if_wrong
+from kvgrove.bench.vllm import started
 from kvgrove.engine.llm import LLM
 from kvgrove.engine.params import SamplingParams
 
@@ -153,15 +153,10 @@ def start_vllm(
     model: Any, workloads: Sequence[Workload], options: Mapping[str, Any]
 ) -> Iterator[Vllm]:
     """On a copy of the model's weights, with a cache of twice the room that sharing needs."""
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    import vllm
-
     config = model.config
     channels = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     tokens = max(each.distinct_tokens + each.pairs * _BLOCK_SIZE for each in workloads)
     settings = {
-        "skip_tokenizer_init": True,
         "dtype": model.dtype,
         "max_model_len": max(each.pair_tokens for each in workloads) + 1,
         "kv_cache_memory_bytes": 2 * tokens * channels * model.dtype.itemsize,
@@ -169,11 +164,8 @@ def start_vllm(
     }
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        llm = vllm.LLM(folder, **{**settings, **options})
-        try:
+        with started(folder, "auto", {**settings, **options}) as llm:
             yield Vllm(llm)
-        finally:
-            llm.llm_engine.engine_core.shutdown()
 
 
 def time_scorer(name: str, scorer: Scorer, case: Case, repeats: int) -> float:

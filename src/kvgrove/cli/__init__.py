@@ -8,9 +8,9 @@ import typer
 from kvgrove.cli import bench_cache, bench_rope
 from kvgrove.cli.attention import bench_attention
 from kvgrove.cli.bench_generate import bench_generate
+from kvgrove.cli.bench_runs import bench_llm, bench_vllm
 from kvgrove.cli.bench_score import bench_score
 from kvgrove.cli.bench_train import bench_train
-from kvgrove.cli.bench_vllm import bench_vllm
 from kvgrove.cli.cost_model import bench_cost_model
 from kvgrove.cli.evaluate import PASS_ARGUMENTS, evaluate
 from kvgrove.cli.explain import explain
@@ -38,6 +38,7 @@ app.command()(info)
 bench.command("attention")(bench_attention)
 bench.command("cost-model")(bench_cost_model)
 bench.command("generate")(bench_generate)
+bench.command("llm")(bench_llm)
 bench.command("score")(bench_score)
 bench.command("train")(bench_train)
 bench.command("vllm")(bench_vllm)

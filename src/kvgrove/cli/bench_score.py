@@ -1,6 +1,5 @@
 """`kvgrove bench score`."""
 
-import json
 from dataclasses import asdict
 from enum import StrEnum
 from importlib.util import find_spec
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvgrove.bench import report
-from kvgrove.cli import options, random_model
+from kvgrove.cli import options, random_model, vllm_args
 from kvgrove.cli.terminal import say
 from kvgrove.runtime.extras import require
 
@@ -39,7 +38,7 @@ def bench_score(
     peers: Annotated[
         list[Peer] | None, typer.Option("--peer", help="Repeatable. Default: all that can run.")
     ] = None,
-    vllm_args: Annotated[str, typer.Option(help="More arguments of vllm.LLM, in JSON.")] = "{}",
+    vllm_json: vllm_args.Option = "{}",
     repeats: Annotated[int, typer.Option(min=1, help="The fastest run counts.")] = 3,
     dtype: random_model.DType = None,
     device_name: options.DeviceName = None,
@@ -56,7 +55,7 @@ def bench_score(
     device = resolve_device(device_name)
     on_gpu = device.type == "cuda"
     model = random_model.RandomModel(layers, hidden_size, vocab_size, dtype, device, seed)
-    vllm_options = _read_object("--vllm-args", vllm_args)
+    vllm_options = vllm_args.read(vllm_json)
     has_vllm = on_gpu and not device.index and find_spec("vllm") is not None
     peers = peers or [peer for peer in Peer if peer != Peer.vllm or has_vllm]
     if Peer.vllm in peers:
@@ -77,16 +76,6 @@ def bench_score(
     ):
         cases = {name: Case(llama, workload, seed) for name, workload in workloads.items()}
         _measure(llama, cases, peers, repeats, vllm_options, figures)
-
-
-def _read_object(flag: str, text: str) -> dict[str, Any]:
-    try:
-        found = json.loads(text)
-    except ValueError:
-        found = None
-    if not isinstance(found, dict):
-        raise ValueError(f"{flag} must be a JSON object, got {text!r:.60}")
-    return found
 
 
 def _measure(
