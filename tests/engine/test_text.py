@@ -199,6 +199,25 @@ def test_the_engine_gives_that_text_and_those_tokens(llm, tokenizer):
         assert output.text == "".join(listed[token].decoded_token for token, listed in pairs)
 
 
+def chosen_texts(tokens, logprobs):
+    return [listed[token].decoded_token for token, listed in zip(tokens, logprobs, strict=True)]
+
+
+def test_a_prompts_decoded_tokens_add_up_to_its_text(llama, tokenizer):
+    llm = kg.LLM(llama, tokenizer=tokenizer, num_blocks=16, max_num_batched_tokens=4)
+    (result,) = llm.generate("<turn>森林 a🌲", sampled(max_tokens=1, prompt_logprobs=1))
+    texts = chosen_texts(result.prompt_token_ids[1:], result.prompt_logprobs[1:])
+    assert "".join(texts) == "<turn>森林 a🌲"
+
+
+def test_each_beams_decoded_tokens_add_up_to_its_text(llm, tokenizer):
+    prompt = tokenizer.encode("aé")[:-1]
+    for beam in llm.beam_search(prompt, kg.BeamSearchParams(24, 4))[0].sequences:
+        reply = beam.tokens[len(prompt) :]
+        text = "".join(chosen_texts(reply, beam.logprobs))
+        assert text == transcript(tokenizer, prompt, skip_special_tokens=False).text(reply)
+
+
 def test_the_engine_stops_at_a_special_token(tokenizer):
     model, turn = tiny("llama"), tokenizer.convert_tokens_to_ids("<turn>")
     model.lm_head.bias = torch.nn.Parameter(5 * torch.eye(VOCAB)[turn])  # so that it comes often

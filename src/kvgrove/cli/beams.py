@@ -44,7 +44,6 @@ def _as_samples(
         if params.logprobs is not None:
             pairs = zip(tokens, beam.logprobs, strict=True)
             logprobs = [_listed(token, among, params.logprobs) for token, among in pairs]
-            transcript.respell(tokens, logprobs)
         text = transcript.text(tokens[:-1] if reason == "stop" else tokens)
         outputs.append(
             CompletionOutput(index, text, tokens, beam.cum_logprob, logprobs, reason, None)

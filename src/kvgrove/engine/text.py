@@ -5,9 +5,9 @@ space at the start. A character's bytes may span tokens, and with byte fallback,
 turns its whole run of byte tokens into U+FFFD.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -95,11 +95,7 @@ class Transcript:
 
     def settled_text(self, tokens: list[int]) -> str:
         """Of a sample that goes on: without the start of a character, or of a stop string."""
-        for cut in range(min(_CONTEXT_TOKENS, len(tokens) + 1)):
-            if not (text := self.text(tokens[: len(tokens) - cut])).endswith(_BROKEN):
-                break
-        else:
-            text = self.text(tokens).rstrip(_BROKEN)
+        text = _whole_characters(self.text, tokens)
         if self._params.include_stop_str_in_output:
             return text
         starts = (stop[:n] for stop in self._stops for n in range(1, len(stop)))
@@ -124,16 +120,23 @@ class Transcript:
             return stop, before + stop * self._params.include_stop_str_in_output
         return None
 
-    def respell(self, tokens: list[int], logprobs: list[dict[int, Logprob]]) -> None:
-        """Give a character that spans tokens to the last of them, in place of U+FFFD in each."""
+    def respell(
+        self, tokens: list[int], logprobs: list[dict[int, Logprob]], goes_on: bool = False
+    ) -> None:
+        """Give a character that spans tokens to the last of them, in place of U+FFFD in each.
+
+        The list gets new dicts, as other results may share the old ones.
+        """
         spell, piece = self._detokenizer.spell, self._detokenizer.piece
         if not any(_BROKEN in (spell(token) or "") for token in tokens):
             return
         context = self._full_context
-        rest = self._detokenizer.after(context, tokens)
+        decode = partial(self._detokenizer.after, context)
+        rest = _whole_characters(decode, tokens) if goes_on else decode(tokens)
         run: Context = ()  # the tokens since the text last ended on a whole character
         given = 0  # the characters that those have had
-        for token, listed in zip(tokens, logprobs, strict=True):
+        for place, token in enumerate(tokens):
+            listed = logprobs[place] = dict(logprobs[place])
             before = (context + run)[-_CONTEXT_TOKENS:]
             run += (token,)
             text = piece(context, run)
@@ -186,6 +189,14 @@ def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     """Of what both begin with."""
     length = min(len(one), len(other))
     return next((place for place in range(length) if one[place] != other[place]), length)
+
+
+def _whole_characters(decode: Callable[[list[int]], str], tokens: list[int]) -> str:
+    """The text of `tokens`, without a character that later ones may complete."""
+    for cut in range(min(_CONTEXT_TOKENS, len(tokens) + 1)):
+        if not (text := decode(tokens[: len(tokens) - cut])).endswith(_BROKEN):
+            return text
+    return decode(tokens).rstrip(_BROKEN)
 
 
 def _first_stop(text: str, stops: Sequence[str], floor: int) -> tuple[str, str] | None:

@@ -13,7 +13,7 @@ from kvgrove.engine.requests import Request, Sample
 from kvgrove.engine.runner import Flight
 from kvgrove.engine.sampling import NOT_FINITE, Scored, list_logprobs, not_finite
 from kvgrove.engine.scheduler import Scheduler
-from kvgrove.engine.text import Detokenizer
+from kvgrove.engine.text import Detokenizer, Transcript
 
 
 class _Beam(NamedTuple):
@@ -70,8 +70,10 @@ class _Search:
         listed = {
             key: list_logprobs(each, len(each[0]), detokenizer.spell) for key, each in draws.items()
         }
+        transcript = Transcript(detokenizer, request.prompt.tokens, request.params)
         for tokens, total, candidates in self._ended:
             logprobs = [listed[id(each)] for each in candidates]
+            transcript.respell(tokens, logprobs)
             whole = request.prompt.tokens + tokens
             reason = "stop" if tokens[-1] in request.end_tokens else "length"
             text = detokenizer.decode(whole, skip_special_tokens=False)

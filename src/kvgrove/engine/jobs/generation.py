@@ -10,7 +10,7 @@ from kvgrove.engine.requests import Request, Sample
 from kvgrove.engine.runner import Flight
 from kvgrove.engine.sampling import NOT_FINITE, Scored, list_logprobs, not_finite
 from kvgrove.engine.scheduler import Scheduler
-from kvgrove.engine.text import Detokenizer
+from kvgrove.engine.text import Detokenizer, Transcript
 
 
 class Generation(Job[RequestOutput]):
@@ -36,8 +36,7 @@ class Generation(Job[RequestOutput]):
 
     def deliver(self, flight: Flight, scheduler: Scheduler) -> list[RequestOutput]:
         for request, _, scores, _ in flight.reads():
-            top, spell = request.params.prompt_logprobs or 0, self._detokenizer_for(request).spell
-            request.prompt_logprobs += [list_logprobs(each, top, spell) for each in scores]
+            self._add_prompt_scores(request, scores)
         results: list[RequestOutput] = []
         for sample, token, scored in flight.draws():
             if sample.finished:
@@ -54,6 +53,14 @@ class Generation(Job[RequestOutput]):
             elif sample.sequence is not None:
                 fill_in_last_token(sample.sequence, token)
         return results
+
+    def _add_prompt_scores(self, request: Request, scores: Iterable[Scored]) -> None:
+        detokenizer, params = self._detokenizer_for(request), request.params
+        tokens, listed = request.prompt.tokens, request.prompt_logprobs
+        top = params.prompt_logprobs or 0
+        listed += [list_logprobs(each, top, detokenizer.spell) for each in scores]
+        if len(listed) == len(tokens) - 1:
+            Transcript(detokenizer, tokens[:1], params).respell(tokens[1:], listed)
 
     def _add(self, sample: Sample, token: int, scored: Scored | None) -> ValueError | None:
         request, top = sample.request, sample.request.params.logprobs

@@ -47,16 +47,27 @@ class _Unfinished(CompletionOutput):
 
     @cached_property
     def logprobs(self) -> list[dict[int, Logprob]] | None:  # type: ignore[override]
-        wanted = self._sample.request.params.logprobs is not None
-        return self._sample.logprobs[: self._length] if wanted else None
+        if self._sample.request.params.logprobs is None:
+            return None
+        listed = self._sample.logprobs[: self._length]
+        self._transcript.respell(self.token_ids, listed, goes_on=True)
+        return listed
 
     @cached_property
     def text(self) -> str:  # type: ignore[override]
         return self._transcript.settled_text(self.token_ids)
 
+    @property
+    def token_logprobs(self) -> list[float] | None:
+        """Without the cost of decoding `logprobs`."""
+        if self._sample.request.params.logprobs is None:
+            return None
+        pairs = zip(self._sample.logprobs, self.token_ids, strict=False)
+        return [listed[token].logprob for listed, token in pairs]
+
     @cached_property
     def cumulative_logprob(self) -> float | None:  # type: ignore[override]
-        return None if self.logprobs is None else sum(self.token_logprobs or ())
+        return None if (each := self.token_logprobs) is None else sum(each)
 
 
 class Streaming(Generation):
