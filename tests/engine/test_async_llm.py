@@ -75,6 +75,9 @@ def test_text_only_grows_and_never_shows_part_of_a_stop_or_of_a_character(llama)
             (output,) = result.outputs
             assert result.finished == (output.finish_reason is not None)
             assert output.cumulative_logprob == pytest.approx(sum(output.token_logprobs))
+            spelled = "".join(entry.decoded_token for (entry,) in map(dict.values, output.logprobs))
+            assert "é STAY STOP".startswith(spelled)
+            assert spelled.startswith(output.text)
             texts.append(pickle.loads(pickle.dumps(output)).text)
             gate.allow(1)
         return texts
@@ -82,6 +85,26 @@ def test_text_only_grows_and_never_shows_part_of_a_stop_or_of_a_character(llama)
     texts = asyncio.run(main())
     assert [*dict.fromkeys(texts)] == ["", "é", "é ", "é STA", "é STAY", "é STAY "]
     assert all(later.startswith(earlier) for earlier, later in pairwise(texts))
+
+
+def test_a_prompt_is_taken_as_it_was_when_the_request_began(llama):
+    engine = kg.AsyncLLM(llama, tokenizer=byte_tokenizer(), num_blocks=8)
+    chat, tokens, held = [{"role": "user", "content": "Hi"}], [1, 2], threading.Event()
+    engine._worker._thread.submit(held.wait, 60)
+
+    async def main():
+        prompts = [chat, {"messages": chat}, {"prompt_token_ids": tokens}]
+        tasks = [asyncio.create_task(last(engine.generate(each))) for each in prompts]
+        await asyncio.sleep(0)
+        chat[0]["content"] = "Bye"
+        chat.append({"role": "assistant", "content": "Later"})
+        tokens.append(3)
+        held.set()
+        return await asyncio.gather(*tasks)
+
+    results = asyncio.run(main())
+    assert [each.prompt for each in results[:2]] == ["user: Hi<end>assistant:"] * 2
+    assert results[2].prompt_token_ids == [1, 2]
 
 
 @pytest.mark.parametrize("how", ["break", "cancel"])

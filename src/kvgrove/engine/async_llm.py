@@ -9,6 +9,8 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from kvgrove.engine.front import Front
 from kvgrove.engine.jobs.streaming import Stream, Streaming
 from kvgrove.engine.outputs import RequestOutput
@@ -41,7 +43,7 @@ class AsyncLLM(Front):
 
         worker = self._worker
         params = SamplingParams() if sampling_params is None else copy(sampling_params)
-        stream = Stream(next(worker.indices), copy(prompt), params, post)
+        stream = Stream(next(worker.indices), _as_it_is_now(prompt), params, post)
         worker.submit(stream)
         try:
             while await has_news.wait():
@@ -70,6 +72,16 @@ class AsyncLLM(Front):
         self._engine.own_tokenizer()
         arrivals: deque[Stream | None] = deque()
         return _Worker(Streaming(self._engine, arrivals, self._seed), arrivals)
+
+
+def _as_it_is_now(prompt: Any) -> Any:
+    """The engine reads it later, and an agent goes on adding to its chat. Images are not copied."""
+    if isinstance(prompt, dict):
+        return {key: _as_it_is_now(value) for key, value in prompt.items()}
+    if isinstance(prompt, list):
+        are_tokens = prompt and isinstance(prompt[0], int)
+        return prompt.copy() if are_tokens else list(map(_as_it_is_now, prompt))
+    return prompt.copy() if isinstance(prompt, np.ndarray) else prompt
 
 
 class _Worker:
