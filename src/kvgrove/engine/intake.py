@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from kvgrove.engine.batches import as_list, list_prompts
+from kvgrove.engine.batches import as_list, encoded_rows, is_encoded, list_prompts
 from kvgrove.engine.core import Engine
 from kvgrove.engine.params import BeamSearchParams, SamplingParams
 from kvgrove.engine.processors import Rules
@@ -78,7 +79,7 @@ class Intake:
     def to_score(
         self, prompts: Any, continuations: Any
     ) -> tuple[list[Prompt], list[list[Continuation]]]:
-        listed, groups = self.list_prompts(prompts), _one_or_many(continuations)
+        listed, groups = self.list_prompts(prompts), _one_or_many(continuations, self._pad)
         if len(listed) == 1 and len(groups) != 1:
             groups = [groups]
         if len(groups) != len(listed):
@@ -91,7 +92,7 @@ class Intake:
         for index, (given, group) in enumerate(zip(listed, groups, strict=True)):
             with naming(f"prompt {index}"):
                 read.append(prompt := self._reader.read(given))
-                if not (group := _one_or_many(group)):
+                if not (group := _one_or_many(group, self._pad)):
                     raise ValueError("it has no continuation, or an empty one")
             found.append([])
             for number, each in enumerate(group):
@@ -100,14 +101,14 @@ class Intake:
         return read, found
 
     def list_prompts(self, prompts: Any) -> list[Any]:
+        return list_prompts(prompts, self._pad, self._engine.vision)
+
+    @cached_property
+    def _pad(self) -> Any:
         """A tokenizer without a pad token is usually made to pad with its end token."""
         if (tokenizer := self._tokenizer) is None:
-            pad = getattr(self._model.config, "pad_token_id", None)
-        else:
-            pad = (
-                tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-            )
-        return list_prompts(prompts, pad, self._engine.vision)
+            return getattr(self._model.config, "pad_token_id", None)
+        return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
     def _paired(self, prompts: Any, params: Any, name: str) -> list[tuple[Any, Any]]:
         listed = self.list_prompts(prompts)
@@ -169,9 +170,34 @@ class Intake:
         return continuation
 
 
-def _one_or_many(continuations: Any) -> list[Any]:
-    """A text, or a flat list of token ids, is one."""
+def _one_or_many(continuations: Any, pad: int | None) -> list[Any]:
+    """A text, or a flat list of token ids, is one. A tokenizer's batch is cut into its rows."""
+    if is_encoded(continuations):
+        rows = [row["prompt_token_ids"] for row in encoded_rows(continuations, None)]
+        if continuations.get("attention_mask") is None:
+            _refuse_padding(rows, pad)
+        return [{"input_ids": row} for row in rows]
     if isinstance(continuations, str | bytes | Mapping):
         return [continuations]
     listed = as_list("continuations", continuations)
-    return [listed] if listed and isinstance(listed[0], Integral) else listed
+    if listed and isinstance(listed[0], Integral):
+        return [listed]
+    _refuse_padding(listed, pad)
+    return listed
+
+
+def _refuse_padding(continuations: list[Any], pad: int | None) -> None:
+    """One pad token proves nothing: it is often the end token, with which a sample ends."""
+    rows = [row.tolist() if hasattr(row, "tolist") else row for row in continuations]
+    if len(rows) < 2 or not all(
+        isinstance(row, list | tuple) and len(row) == len(rows[0]) > 1 for row in rows
+    ):
+        return
+    for number, row in enumerate(rows):
+        for pair in (row[:2], row[-2:]):
+            if all(isinstance(token, Integral) and token == pad for token in pair):
+                raise ValueError(
+                    f"continuation {number}: it has what looks like padding (token {pad}): pass "
+                    f"input_ids with their attention_mask, or keep every token of a row with "
+                    f"{{'input_ids': row}}"
+                )

@@ -94,7 +94,8 @@ class LLM(Front):
 
         Args:
             prompts: as for `generate`.
-            continuations: for each prompt, a list of texts or of lists of token ids.
+            continuations: for each prompt, a list of texts or of lists of token ids. Or a
+                tokenizer's batch, with its `attention_mask`.
             temperature: divides the logits.
         """
         if (temperature := check_float("temperature", temperature)) <= 0:

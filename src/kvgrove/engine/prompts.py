@@ -57,9 +57,7 @@ class PromptReader:
         if self._chat and isinstance(prompt, str):
             prompt = {"role": "user", "content": prompt}
         if is_encoded(prompt):
-            prompt, *others = encoded_rows(prompt, self._vision)
-            if others:
-                raise ValueError(f"its input_ids must be one row, got {1 + len(others)}")
+            prompt = _only_row(prompt, self._vision)
         fields = _fields([prompt] if is_message(prompt) else prompt)
         text, images = fields.get("prompt"), _attached_images(fields.get("multi_modal_data"))
         if "messages" in fields:
@@ -90,6 +88,8 @@ class PromptReader:
         both texts together have beyond the length of the prompt's own.
         """
         context = prompt.tokens
+        if is_encoded(given):
+            given = _only_row(given, None)["prompt_token_ids"]
         if not isinstance(given, str):
             tokens = as_tokens(given).tolist()
         elif not (given and prompt.is_text and prompt.text):
@@ -113,6 +113,12 @@ class PromptReader:
             raise ValueError(f"its tokens must be below {self._vocab_size:,}, got {largest:,}")
         if not has_images and self._vision is not None and self._vision.token in tokens:
             raise ValueError(f"its image placeholder (token {self._vision.token}) has no image")
+
+
+def _only_row(encoded: Any, vision: Vision | None) -> Any:
+    if len(rows := encoded_rows(encoded, vision)) != 1:
+        raise ValueError(f"its input_ids must be one row, got {len(rows)}")
+    return rows[0]
 
 
 def _fields(prompt: Any) -> dict[str, Any]:

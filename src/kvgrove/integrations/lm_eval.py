@@ -254,7 +254,7 @@ class KvgroveLM(TemplateLM):
 
         self.llm.score(
             [{"prompt_token_ids": pairs[group[0]][0]} for group in groups],
-            [[pairs[index][1] for index in group] for group in groups],
+            [[{"input_ids": pairs[index][1]} for index in group] for group in groups],
             use_tqdm=not disable_tqdm,
             on_result=collect,
         )

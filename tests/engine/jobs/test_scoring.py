@@ -16,6 +16,7 @@ from tests.tiny import (
     random_tokens,
     sampled,
     tiny,
+    token_ids,
 )
 
 COMMON = random_tokens(21)
@@ -158,6 +159,28 @@ def test_a_bad_continuation_is_refused_by_its_index_before_any_work(merging, bad
     with pytest.raises((ValueError, TypeError), match=f"prompt 1, continuation 2: .*{message}"):
         merging.score(["b", "a"], [["a"], [[1] * 20, "a", bad]])
     assert merging.stats == before
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_is_never_scored(llama, side):
+    tokenizer, texts = byte_tokenizer(), ["a grove", "oak"]
+    tokenizer.pad_token, tokenizer.padding_side = "<end>", side
+    llm, batch = kg.LLM(llama, tokenizer=tokenizer, num_blocks=4), tokenizer(texts, padding=True)
+    own = [tokenizer.encode(text) for text in texts]
+    assert token_ids(llm.score(["a", "b"], batch)) == [[each] for each in own]
+    assert token_ids(llm.score(["a", "b"], [batch, tokenizer("oak")])) == [own, own[1:]]
+    assert token_ids(llm.score("a", batch)) == [own]
+
+    rows = batch["input_ids"]
+    for prompts, given, name in [
+        (["a", "b"], torch.tensor(rows), "continuation 1"),
+        (["a", "b"], ["c", rows], "prompt 1: continuation 1"),
+    ]:
+        with pytest.raises(ValueError, match=f"^{name}: it .* padding"):
+            llm.score(prompts, given)
+    assert token_ids(llm.score("a", [{"input_ids": row} for row in rows])) == [rows]
+    samples = [[1, 2, 3], [1, 2, tokenizer.eos_token_id]]
+    assert token_ids(llm.score("a", samples)) == [samples]
 
 
 def test_other_bad_calls_are_refused(merging):

@@ -83,7 +83,7 @@ def for_engine(
         for number, each in enumerate(job.continuations):
             with naming(f"{job.row.place}, continuation {number}"):
                 if isinstance(each, dict):
-                    each = _tokens_of_sample(each, tokenizer)
+                    each = {"input_ids": _tokens_of_sample(each, tokenizer)}
                 elif _is_messages(each):
                     each = _text_of_reply(prompt, each, renderer)
             yield each
