@@ -1,5 +1,7 @@
 """The check at load passes no model that packed rows would make wrong, in any dtype."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -7,7 +9,7 @@ from transformers.masking_utils import eager_mask
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import kvgrove as kg
-from tests.tiny import tiny
+from tests.tiny import VOCAB, logprob_errors, sampled, tiny
 
 PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -38,6 +40,38 @@ def test_a_layer_that_depends_on_the_packed_row_is_refused(fault, dtype, place):
     model.model.layers[0].mlp.register_forward_hook(FAULTS[fault])
     with pytest.raises(ValueError, match=r"logits are off by .* times its rounding"):
         kg.LLM(model)
+
+
+def steer_after(token, model):
+    seen = {}
+    model.model.embed_tokens.register_forward_pre_hook(lambda m, args: seen.update(ids=args[0]))
+    return lambda m, args, out: out + (seen["ids"] == token).cummax(1).values[..., None]
+
+
+RARE_FAULTS = {
+    "steps of one token": lambda _: lambda m, args, out: out + (out.shape[1] == 1),
+    "one index": lambda _: at(slice(18, 19)),
+    "what follows a special token": partial(steer_after, VOCAB - 5),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", RARE_FAULTS)
+def test_so_is_a_hook_that_seldom_does(fault, dtype, place):
+    model = tiny("llama").to(place, dtype)
+    model.model.layers[0].mlp.register_forward_hook(RARE_FAULTS[fault](model))
+    with pytest.raises(ValueError, match=r"logits are off by .* on model\.layers\.0\.mlp"):
+        kg.LLM(model, max_num_batched_tokens=64)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "gemma4_text", "qwen3_vl"])
+def test_a_hook_that_treats_all_tokens_alike_is_not(family, place):
+    model = tiny(family).to(place)
+    model.get_input_embeddings().register_forward_hook(lambda m, args, out: out + 0.1)
+    llm = kg.LLM(model, num_blocks=4, max_num_batched_tokens=64)
+    assert logprob_errors(model, llm.generate([1, 2], sampled(logprobs=5))).max() < 2e-4
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from kvgrove.engine.outputs import Stats
 from kvgrove.engine.planning import Planning
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduler import Scheduler, Work
-from kvgrove.engine.selfcheck import check_logits
+from kvgrove.engine.selfcheck import check_logits, check_order
 from kvgrove.models.adapters import check_adapters
 from kvgrove.models.images import Vision
 from kvgrove.models.layers import refusing
@@ -205,6 +205,8 @@ class Engine:
 
     def _check(self, model: PagedModel, seed: int = 0) -> PagedModel:
         check_logits(model, self.config.block_size, self.config.max_num_batched_tokens, seed)
+        if added_code(model.source):
+            check_order(model, self.config.max_num_batched_tokens, seed)
         return model
 
     def _settled(self, before: Snapshot) -> Snapshot:

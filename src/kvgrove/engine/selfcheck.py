@@ -14,6 +14,7 @@ from kvgrove.engine.layout import Sizes
 from kvgrove.engine.memory import KVCache
 from kvgrove.engine.model import TOKENS, PagedModel
 from kvgrove.engine.planning import Planning
+from kvgrove.models.attention import is_latent, packed_clone
 from kvgrove.models.clone import clone
 from kvgrove.models.loading import unwrap
 from kvgrove.models.rounding import ATTEMPTS, NOISE_FACTOR, nudge_embeddings, own_attention
@@ -25,6 +26,8 @@ _STEPS = ((7, 4, 6), (5, 8, 6), *[(1, 1, 1)] * 4)
 _ROWS, _LENGTH, _FAR_ROW, _LATE_STEP = 3, 16, 1, 1
 _PHASES = ("at the start of a step", "late in a long step", "when decoding")
 _CPU_BUDGET = 2e10  # tokens x weights: how long a step the CPU is made to wait for
+_MOST_LOGITS, _COMPARED_LOGITS = 2**28, 256  # of a long row, and of each of its tokens
+_ALONE = 3  # tokens that are each given a step to themselves
 
 
 def check_logits(model: PagedModel, block_size: int, max_tokens: int, seed: int = 0) -> None:
@@ -48,6 +51,76 @@ def check_logits(model: PagedModel, block_size: int, max_tokens: int, seed: int 
     raise ValueError(
         f"among other rows its logits are off by {least.max():.3g} times its rounding, {place}"
     )
+
+
+def check_order(model: PagedModel, max_tokens: int, seed: int) -> None:
+    """Raise if a token's place in a step counts, which shows once no token attends to another.
+
+    This finds what a hook does at one index, after a special token, or in steps of one token.
+    """
+    size = model.vocab_size
+    quarter = max(min(_filler_tokens(model, max_tokens), _MOST_LOGITS // size), _LENGTH) // 4
+    ends = np.arange(-quarter, quarter) % size  # where the special tokens are
+    isolation, least = _Isolation(model), torch.tensor(torch.inf)
+    run = isolation.logits
+    for attempt in range(ATTEMPTS):
+        random = np.random.default_rng([seed, attempt])
+        usual = random.integers(size // 8, size // 2, len(ends))
+        tokens = upload_array(np.concatenate([usual, ends]), model.device)
+        expected = run(tokens)
+        with nudge_embeddings(unwrap(isolation.probe)):
+            (noise,) = _distance(run(tokens), expected)
+        noise = noise.maximum(noise.nanmedian()).clamp(min=1e-30)
+        (backwards,) = _distance(run(tokens.flip(0)).flip(1), expected) / noise
+        singles = torch.cat([run(each) for each in tokens[:_ALONE, None]], 1)
+        alone = (_distance(singles, expected[:, :_ALONE]) / noise[:_ALONE]).median(1).values
+        least = least.minimum(torch.cat([backwards, alone]).nan_to_num())
+        if least.max() <= NOISE_FACTOR:
+            return
+    place = "in a step of its own" if least[-1] > NOISE_FACTOR else "at another index of a step"
+    raise ValueError(f"a token's logits are off by {least.max():.3g} times its rounding, {place}")
+
+
+class _Isolation:
+    """A context in which each token is the second of its own row, after a common first.
+
+    With no first token to attend to, a trained model's rounding would drown any fault.
+    """
+
+    def __init__(self, model: PagedModel) -> None:
+        self.probe, self._axes = packed_clone(model.source), (3, 1) if model.has_mrope else (1,)
+        self._first: list[tuple[Tensor, Tensor]] = []  # its K and V in each layer
+        self.logits(torch.tensor([model.vocab_size // 8], device=model.device), position=0)
+
+    def logits(self, tokens: Tensor, position: int = 1) -> Tensor:
+        """[1, tokens, a sample of the vocabulary]."""
+        self._layer = 0
+        logits: Tensor = self.probe(
+            input_ids=tokens[None],
+            position_ids=tokens.new_full((*self._axes, len(tokens)), position),
+            use_cache=False,
+            return_dict=True,
+            kvgrove_context=self,
+        ).logits
+        return logits[..., :: -(-logits.shape[2] // _COMPARED_LOGITS)].clone()
+
+    def attend(
+        self, module: Any, q: tuple[Tensor, ...], k: Tensor, v: Tensor, scale: Any, **_: Any
+    ) -> Tensor:
+        query = torch.cat(q, 2)
+        k, v = (torch.cat([k, v], 2), k) if is_latent(module) else (k, v)
+        k, v = (each.repeat_interleave(query.shape[1] // k.shape[1], 1) for each in (k, v))
+        if self._layer == len(self._first):
+            self._first.append((k, v))
+        (first_k, first_v), self._layer = self._first[self._layer], self._layer + 1
+        lead = (query.float() * (k - first_k)).sum(2, keepdim=True) * (scale or k.shape[2] ** -0.5)
+        return first_v.lerp(v, lead.sigmoid().to(v.dtype))
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return (x * weight[:, -1]).to(x.dtype)
+
+    def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        return (v * beta[..., None]).to(v.dtype)
 
 
 def _far_positions(model: PagedModel) -> Ids:
