@@ -5,6 +5,7 @@ import pytest
 
 import kvgrove as kg
 from tests.cli.test_generate import read_lines, write_lines
+from tests.tiny import END, byte_tokenizer
 
 CHAT = [{"role": "user", "content": "Hi"}]
 YES, NO = ([{"role": "assistant", "content": text}] for text in ("Yes", "No"))
@@ -39,6 +40,23 @@ def test_a_file_gives_what_the_library_gives(run, folder, tmp_path):
             assert (got["token_ids"], got["is_greedy"]) == (right.token_ids, right.is_greedy)
             assert got["token_logprobs"] == pytest.approx(right.token_logprobs)
             assert got["cumulative_logprob"] == pytest.approx(right.cumulative_logprob)
+
+
+def test_messages_are_scored_after_the_whole_prompt_as_in_trl(run, tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
+        "{{ 'assistant\n' if add_generation_prompt }}"
+    )
+    record = {"prompt": CHAT, "completion": YES, "chat_template": template}
+    outcome = run("score", "--input", write_lines(tmp_path / "in.jsonl", record), "--output", "-")
+    (score,) = json.loads(outcome.out)["outputs"]
+    assert score["token_ids"] == byte_tokenizer().encode("Yes<end>")
+
+
+def test_samples_that_end_in_end_tokens_are_not_taken_for_padded(run, tmp_path):
+    samples = [{"text": "", "token_ids": each} for each in ([1, 2, 3], [1, END, END])]
+    line = {"index": 0, "input": {"prompt": "Hi"}, "outputs": samples}
+    assert run("score", "--input", write_lines(tmp_path / "in.jsonl", line)).code == 0
 
 
 def test_typed_text_is_scored_and_never_obeyed(run):

@@ -59,7 +59,7 @@ def _score(
     llm: "LLM", jobs: list[Job], temperature: float, report: runs.Report
 ) -> list[ScoreOutput]:
     prompts = runs.engine_prompts(llm, jobs)
-    continuations = for_engine(jobs, prompts, llm.get_tokenizer())
+    continuations = for_engine(jobs, prompts, llm.get_tokenizer(), llm._engine.model.max_len)
     with runs.naming_rows(jobs):
         return llm.score(
             prompts,

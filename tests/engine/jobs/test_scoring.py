@@ -172,12 +172,12 @@ def test_padding_is_never_scored(llama, side):
     assert token_ids(llm.score("a", batch)) == [own]
 
     rows = batch["input_ids"]
-    for prompts, given, name in [
+    for prompts, padded, name in [
         (["a", "b"], torch.tensor(rows), "continuation 1"),
         (["a", "b"], ["c", rows], "prompt 1: continuation 1"),
     ]:
         with pytest.raises(ValueError, match=f"^{name}: it .* padding"):
-            llm.score(prompts, given)
+            llm.score(prompts, padded)
     assert token_ids(llm.score("a", [{"input_ids": row} for row in rows])) == [rows]
     samples = [[1, 2, 3], [1, 2, tokenizer.eos_token_id]]
     assert token_ids(llm.score("a", samples)) == [samples]

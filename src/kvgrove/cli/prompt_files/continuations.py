@@ -5,14 +5,16 @@ wrote: an object with its `text` and `token_ids`.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kvgrove.cli.prompt_files import settings
 from kvgrove.cli.prompt_files.formats import Format, Row
 from kvgrove.cli.prompt_files.jobs import MESSAGES_IN_A_CELL, Job, JobReader, keys_of, naming
 from kvgrove.cli.prompt_files.settings import PROMPT_FORMS, TEMPLATE_KEYS
+from kvgrove.engine.encoding import encode
 from kvgrove.engine.text import common_length
 
 if TYPE_CHECKING:
@@ -72,12 +74,13 @@ class ScoreReader:
 
 
 def for_engine(
-    jobs: Sequence[Job], prompts: Sequence[dict[str, Any]], tokenizer: Any
+    jobs: Sequence[Job], prompts: Sequence[dict[str, Any]], tokenizer: Any, max_len: int
 ) -> list[list[Any]]:
     """Each job's continuations as text or token ids. `prompts` are what the engine gets."""
     from kvgrove.engine.chat import ChatRenderer
 
     renderer = ChatRenderer(tokenizer)
+    tokens_of = partial(encode, tokenizer, max_len=max_len, add_special_tokens=False)
 
     def plain(job: Job, prompt: dict[str, Any]) -> Iterator[Any]:
         for number, each in enumerate(job.continuations):
@@ -85,7 +88,7 @@ def for_engine(
                 if isinstance(each, dict):
                     each = {"input_ids": _tokens_of_sample(each, tokenizer)}
                 elif _is_messages(each):
-                    each = _text_of_reply(prompt, each, renderer)
+                    each = _beyond(*_without_and_with(prompt, each, renderer), tokens_of)
             yield each
 
     return [list(plain(*pair)) for pair in zip(jobs, prompts, strict=True)]
@@ -180,8 +183,10 @@ def _split_off_prompt(pair: list[Any]) -> tuple[Any, list[Any]]:
     return pair[0][:size], [each[size:] for each in pair]
 
 
-def _text_of_reply(prompt: dict[str, Any], reply: list[Any], renderer: "ChatRenderer") -> str:
-    """What the messages add to the prompt's text, with the end of their turn, as TRL scores it."""
+def _without_and_with(
+    prompt: dict[str, Any], reply: list[Any], renderer: "ChatRenderer"
+) -> tuple[str, str]:
+    """The prompt's text, and the same with the messages and the end of their turn."""
     from kvgrove.engine.chat import template_arguments
 
     if not (messages := prompt.get("messages")):
@@ -200,7 +205,13 @@ def _text_of_reply(prompt: dict[str, Any], reply: list[Any], renderer: "ChatRend
             "the chat template writes the prompt in another way once it has a reply; "
             "give the continuation as text"
         )
-    return whole[len(start) :]
+    return start, whole
+
+
+def _beyond(start: str, whole: str, tokens_of: Callable[[str], list[int]]) -> Any:
+    """The tokens after the prompt's, as in TRL. If one spans both, the engine splits the text."""
+    own, both = tokens_of(start), tokens_of(whole)
+    return {"input_ids": both[len(own) :]} if both[: len(own)] == own else whole[len(start) :]
 
 
 def _tokens_of_sample(sample: dict[str, Any], tokenizer: Any) -> Any:
