@@ -86,6 +86,21 @@ def test_another_runs_file_is_refused_and_untouched(tmp_path, jobs, change, mess
     assert path.read_bytes() == before
 
 
+@pytest.mark.parametrize("done", [0, 1])
+def test_of_two_runs_on_one_file_one_stops_and_no_line_is_lost_or_doubled(tmp_path, done):
+    path, jobs = tmp_path / "out.jsonl", make_jobs(*"abcd")
+    run(path, jobs[:done])
+    with closing(OutputFile(path, jobs, overwrite=False, resume=True)) as first:
+        late = OutputFile(path, jobs, overwrite=False, resume=True)
+        first.write(jobs[done], RESULT)
+        with closing(late), pytest.raises(ValueError, match="another program is writing"):
+            late.write(jobs[done], RESULT)
+        assert run(path, jobs) == set(range(done + 1))
+        with pytest.raises(ValueError, match="another program is writing"):
+            first.write(jobs[done + 1], RESULT)
+    assert [json.loads(line)["index"] for line in path.read_text().splitlines()] == [0, 1, 2, 3]
+
+
 def test_a_pipe_is_written_to_and_not_resumed(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     jobs = make_jobs("a")

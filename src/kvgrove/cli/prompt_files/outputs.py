@@ -34,7 +34,7 @@ class OutputFile:
         self.can_resume = not is_stream(path)
         self._mode = "wb" if overwrite or not self.can_resume else "xb"
         self._file: IO[bytes] | None = None
-        self._kept_bytes, self._lacks_newline = 0, False
+        self._read_bytes, self._kept_bytes, self._lacks_newline = 0, 0, False
         if resume and not self.can_resume:
             raise ValueError(f"--resume reads --output, which must then be a file; got {path}")
         if resume:
@@ -69,9 +69,17 @@ class OutputFile:
                 sys.stdout.buffer if is_stdout(self.path) else self.path.open(self._mode, 0)
             )
             if self._mode == "ab":
+                self._check_alone(self._file, self._read_bytes)
                 self._file.seek(self._file.truncate(self._kept_bytes))
                 self._file.write(b"\n" * self._lacks_newline)
+        elif self.can_resume:
+            self._check_alone(self._file, self._file.tell())
         return self._file
+
+    def _check_alone(self, file: IO[bytes], known_bytes: int) -> None:
+        """A job that is started twice would cut off the other run's lines, and double the rest."""
+        if os.fstat(file.fileno()).st_size > known_bytes:
+            raise ValueError(f"cannot write {self.path}: another program is writing to it")
 
     def _append(self, index: int, data: bytes) -> None:
         """A full disk or Ctrl-C leaves no part of a line behind, and no line uncounted."""
@@ -93,7 +101,7 @@ class OutputFile:
     def _read_back(self, jobs: Sequence[Job]) -> None:
         """One line at a time, so that results of any size open."""
         with self.path.open("rb") as file:
-            place = f"cannot resume {self.path}"
+            place, self._read_bytes = f"cannot resume {self.path}", os.fstat(file.fileno()).st_size
             if file.peek().lstrip(BOM_UTF8 + b" \r\n")[:1] not in b"{":  # its line may have no end
                 raise ValueError(f"{place}: it holds no results of kvgrove")
             for number, data in enumerate(file, 1):
