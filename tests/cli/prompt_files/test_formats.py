@@ -112,6 +112,13 @@ def test_bare_json_values_are_prompts(read):
     assert read("-", json.dumps(["a", CHAT])) == [{"prompt": "a"}, {"prompt": CHAT}]
     assert read("-", as_lines([CHAT])) == [{"prompt": CHAT}]
     assert read("-", as_lines([CHAT, CHAT])) == [{"prompt": CHAT}] * 2
+    assert read("in.jsonl", as_lines([[1, 2]])) == [{"prompt": [1, 2]}]
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_the_headers_of_joined_tables_are_no_prompts(read, mark):
+    joined = f"{mark}id,prompt\n1,a\n{mark}id,prompt\n2,b\n"
+    assert read("-", joined) == [{"id": "1", "prompt": "a"}, {"id": "2", "prompt": "b"}]
 
 
 def test_a_long_cell_is_read_and_the_csv_module_is_left_as_it_was(read):

@@ -143,7 +143,9 @@ def _rows_of_a_frame(value: Any) -> Any:
 
 
 def _is_one_prompt(values: list[Any]) -> bool:
-    """Whether they are messages, rather than rows."""
+    """Whether they are messages or token ids, rather than rows."""
+    if values and all(type(each) is int for each in values):
+        return True
     are_dicts = bool(values) and all(isinstance(each, dict) for each in values)
     return are_dicts and all("role" in each for each in values) and "content" in values[0]
 
@@ -169,6 +171,8 @@ def _table_records(name: str, text: str) -> Records:
             header = [cell.strip() for cell in cells]
             if twice := [key for key, count in Counter(header).items() if key and count > 1]:
                 raise ValueError(f"{place}: the header has {twice[0]!r} twice")
+        elif len(header) > 1 and [cell.lstrip("\ufeff").strip() for cell in cells] == header:
+            continue  # where two files were joined. A lone word may be a prompt.
         elif "".join(cells[len(header) :]).strip():
             raise ValueError(
                 f"{place}: it has {len(cells)} cells, and the header {header!r:.80} has "
