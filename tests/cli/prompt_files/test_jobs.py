@@ -100,6 +100,8 @@ def test_a_row_becomes_a_prompt(record, prompt):
             structured(json=SCHEMA),
         ),
         ({"guided_json": json.dumps(SCHEMA)}, structured(json=SCHEMA)),
+        ({"generate_kwargs": {"max_new_tokens": 3}}, {"max_tokens": 3}),
+        ({"stop_sequence": "a"}, {"stop": "a"}),
         ({"guided_regex": "[12]"}, structured(regex="[12]")),
         ({"extra_body": {"guided_choice": ["a", "b"]}}, structured(choice=["a", "b"])),
         ({"guided_grammar": 'root ::= "a"'}, structured(grammar='root ::= "a"')),
@@ -129,6 +131,17 @@ def test_cells_are_read_as_what_they_stand_for():
     )
     made = job({"prompt": "[1, 2]", "stop": "[END]"}, Format.csv)
     assert (made.prompt, made.params.stop) == ({"prompt": "[1, 2]"}, ["[END]"])
+
+
+@pytest.mark.parametrize("format", [Format.csv, Format.jsonl, Format.parquet])
+def test_a_flattened_row_keeps_its_settings(format):
+    record = {
+        "prompt": "Hi",
+        "sampling_params.temperature": "0.5",
+        "gen_kwargs.stop": "a",
+        "extra_info.seed": "3",
+    }
+    assert job(record, format).params == replace(USUAL, temperature=0.5, stop="a")
 
 
 def test_cells_hold_penalties_words_and_schemas():
@@ -191,6 +204,9 @@ def test_parquets_filler_reaches_no_template():
             {"response_format": {"type": "json_object", "schema": SCHEMA}},
             "cannot apply response_format",
         ),
+        ({"video_url": "a.mp4"}, "cannot apply video_url"),
+        ({"sampling_params.new_knob": 1}, "cannot apply .*new_knob"),
+        ({"response_format.type": "json_object"}, "give response_format whole"),
         ({"num_beam_groups": "4"}, "cannot apply num_beam_groups"),
         ({"sampling_params": {"new_knob": 1}}, "cannot apply new_knob"),
         ({"prompt": None, **request("/v1/completions", prompt="x", knob=1)}, "cannot apply knob"),

@@ -23,7 +23,7 @@ TEMPLATE_KEYS = (
 _SAMPLING = tuple(field.name for field in fields(SamplingParams) if field.name != "detokenize")
 _SYNONYMS = {
     **dict.fromkeys(("max_new_tokens", "max_completion_tokens", "max_output_tokens"), "max_tokens"),
-    **dict.fromkeys(("stop_strings", "stop_sequences"), "stop"),
+    **dict.fromkeys(("stop_strings", "stop_sequence", "stop_sequences"), "stop"),
     "num_return_sequences": "n",
     "min_new_tokens": "min_tokens",
     "num_beams": "beam_width",
@@ -38,7 +38,9 @@ _WITH_BEAMS = ("n", "max_tokens", "ignore_eos", "skip_special_tokens", "logprobs
 _GREEDY = SamplingParams(temperature=0)
 
 # Each holds settings, and nothing else.
-_GROUPS = ("sampling_params", "generation_config", "generation_kwargs", "gen_kwargs", "extra_body")
+_GROUPS: tuple[str, ...] = ("sampling_params", "generation_config", "extra_body")
+_GROUPS += ("generation_kwargs", "generate_kwargs", "gen_kwargs")
+_OBJECTS = ("logit_bias", "chat_template_kwargs", "multi_modal_data", *structures.KEYS)
 # These change no result. Outside a group they are the user's own, like any unknown key.
 _BOOKKEEPING = """model user metadata store stream stream_options service_tier safety_identifier
     prompt_cache_key priority request_id use_cache cache_implementation pad_token_id bos_token_id
@@ -67,7 +69,8 @@ _REFUSED_UNLESS: list[tuple[Any, str]] = [
         prompt_logprob_start prompt_logprob_token_ids truncate_prompt_tokens
         add_special_tokens thinking_token_budget repetition_detection extra_args vllm_xargs
         lora_request cache_salt prompt_embeds mm_processor_kwargs functions web_search_options
-        verbosity suffix image images image_url image_path video videos audio audios""",
+        verbosity suffix image images image_url image_urls image_path image_paths pixel_values
+        video videos video_url audio audios audio_url""",
     ),
 ]
 _NEUTRAL = {name: value for value, names in _REFUSED_UNLESS for name in names.split()}
@@ -206,7 +209,12 @@ def _walk(
         name = setting_name(key, has_cells)
         if not is_given(value) or name in _BOOKKEEPING:
             continue
-        if name in _GROUPS:
+        outer, _, inner = key.partition(".")  # as a flattened table names what an object held
+        if inner and setting_name(outer, has_cells) in _GROUPS:
+            yield from _walk({inner: value}, has_cells, is_group=True)
+        elif inner and setting_name(outer, has_cells) in _OBJECTS:
+            raise ValueError(f"kvgrove cannot apply {key}; give {outer} whole, as one object")
+        elif name in _GROUPS:
             if not isinstance(group := _typed(key, name, value, has_cells), dict):
                 raise TypeError(f"{key} must be an object of settings, got {value!r:.60}")
             yield from _walk(group, has_cells=False, is_group=True)
