@@ -2,11 +2,14 @@
 
 import gc
 import logging
+import sys
 import threading
 from array import array
+from ctypes import c_double
 from functools import partial, wraps
-from types import MethodType, SimpleNamespace
+from types import MappingProxyType, MethodType, ModuleType, SimpleNamespace
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -283,6 +286,36 @@ def test_so_is_state_in_less_usual_places(route, place, monkeypatch):
         "functional": lambda: monkeypatch.setattr(nn.functional, "silu", lambda x: x.relu()),
     }[route]
     assert_follows(model, lambda _: change())
+
+
+class Schedule(list):
+    by = 1.0
+
+
+@pytest.mark.parametrize(
+    "route", ["ctypes", "proxy", "tensor", "objects", "list", "mode", "global", "class"]
+)
+def test_and_in_any_container_or_an_installed_package(route, place, monkeypatch):
+    package = ModuleType("steering")
+    package.__file__ = "site-packages/steering.py"
+    monkeypatch.setitem(sys.modules, "steering", package)
+    exec("BY = 1.0\nclass Settings: by = 1.0\ndef by(): return BY", vars(package))
+    table = {"by": 1.0}
+    (tagged := torch.ones(1)).by = 1.0
+    state, read, change = {
+        "ctypes": (c_double(1), lambda x: x.value, lambda x: setattr(x, "value", 2)),
+        "proxy": (MappingProxyType(table), lambda x: x["by"], lambda _: table.update(by=2.0)),
+        "tensor": (tagged, lambda x: x.by, lambda x: setattr(x, "by", 2.0)),
+        "objects": (np.array([table]), lambda x: x[0]["by"], lambda _: table.update(by=2.0)),
+        "list": (Schedule(), lambda x: x.by, lambda x: setattr(x, "by", 2.0)),
+        "mode": (nn.Identity(), lambda x: 2 - x.training, nn.Module.eval),
+        "global": (package.by, lambda x: x(), lambda _: setattr(package, "BY", 2.0)),
+        "class": (package.Settings(), lambda x: x.by, lambda x: setattr(type(x), "by", 2.0)),
+    }[route]
+    model = tiny("llama").to(place)
+    layer(model).mlp.register_forward_hook(lambda module, args, out: out * read(state))
+    llm = kg.LLM(model, num_blocks=16, max_num_batched_tokens=64)
+    assert_follows(model, lambda _: change(state), llm)
 
 
 @pytest.mark.parametrize("given", ["wrapper", "inner"])

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -81,11 +81,14 @@ def is_framework(namespace: dict[str, Any]) -> bool:
 
 
 def globals_read(function: FunctionType) -> dict[str, Any]:
-    """The globals that a function of the caller's own names."""
+    """The globals that a function names. Of an installed one, only data; of a framework's, none."""
     namespace = function.__globals__
-    if is_library(namespace):
+    if is_framework(namespace):
         return {}
-    return {name: namespace[name] for name in _names_in(function.__code__) if name in namespace}
+    named = {name: namespace[name] for name in _names_in(function.__code__) if name in namespace}
+    if is_library(namespace):
+        return {k: v for k, v in named.items() if not (callable(v) or isinstance(v, ModuleType))}
+    return named
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:

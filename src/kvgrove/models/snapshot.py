@@ -10,6 +10,7 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Set
 from contextvars import ContextVar
+from ctypes import Array, _SimpleCData
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -18,7 +19,7 @@ from logging import Logger
 from numbers import Number
 from operator import is_, methodcaller
 from threading import local
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, TypeGuard
 from weakref import ref
 
@@ -34,6 +35,7 @@ from kvgrove.models.patches import (
     global_hooks,
     globals_read,
     hooks_in,
+    is_framework,
     is_library,
 )
 
@@ -162,8 +164,8 @@ class _Walk:
                 own, members = first, ()
             elif _has_memory(value):
                 own = (own, value.dtype, value.shape, value.stride())
-                is_plain = type(value) in _PLAIN_TENSORS
-                members = [(_ADDRESS, value.data_ptr()), *(() if is_plain else vars(value).items())]
+                notes = () if type(value) is nn.Parameter else vars(value).items()
+                members = [(_ADDRESS, value.data_ptr()), *notes]
                 self.tensors.append((path, value))
             elif isinstance(value, nn.Module):
                 own, members = _take_apart_module(value, self.seen)
@@ -207,6 +209,8 @@ def _has_memory(value: Any) -> TypeGuard[Tensor]:
 def _take_apart_module(module: nn.Module, seen: dict[int, Path]) -> tuple[object, Members]:
     fields = vars(module)
     members = [(name, fields[name]) for name in fields.keys() - _IGNORED]
+    if len(seen[id(module)]) > 1:  # outside the model, so that no clone has it in eval mode
+        members.append(("training", module.training))
     members += fields["_parameters"].items()
     members += fields["_buffers"].items()
     children = []
@@ -223,18 +227,19 @@ def _take_apart_module(module: nn.Module, seen: dict[int, Path]) -> tuple[object
 def _take_apart(value: Any) -> tuple[object, Members]:
     """What to compare of the value itself, and the members to visit."""
     match value:
-        case dict():
-            if type(value) is dict:
-                return None, value.items()
-            return None, [*value.items(), (dict, (type(value), getattr(value, "__dict__", None)))]
+        case dict() | MappingProxyType():
+            return None, chain(value.items(), _additions(value))
         case list() | tuple() | set() | frozenset() | deque():
-            too_long = len(value) > _MAX_VALUES
-            return (object(), ()) if too_long else (len(value) or _EMPTY, enumerate(value))
+            if len(value) > _MAX_VALUES:
+                return object(), ()
+            return len(value) or _EMPTY, chain(enumerate(value), _additions(value))
         case Number() | Enum() | np.generic() | str() | Logger():  # one logger leads to all others
             return value, ()
+        case np.ndarray() if value.dtype.hasobject:
+            return value.shape, [("items", value.tolist())]
         case np.ndarray():
             return (value.shape, value.dtype, hash(value.tobytes())), ()
-        case bytearray() | array():
+        case bytearray() | array() | _SimpleCData() | Array():
             return hash(bytes(value)), ()
         case property():
             return None, [("function", value.fget)]
@@ -264,11 +269,11 @@ def _take_apart(value: Any) -> tuple[object, Members]:
             own = dict(vars(value))
             if value is nn.Module:
                 del own["__init__"], own["__setstate__"]
-            functions, members = _code_in(own, is_library(vars(home) if home else {}))
+            functions, members = _code_in(own, vars(home) if home else {})
             related = [("bases", value.__bases__), ("home", home if _is_modelling(home) else None)]
             return (value, functions), [*members, *related]
         case ModuleType():
-            return _code_in(vars(value), is_library(vars(value)))
+            return _code_in(vars(value), vars(value))
         case Tensor() if not hasattr(value, "__tensor_flatten__"):
             return object(), ()
     try:
@@ -278,16 +283,28 @@ def _take_apart(value: Any) -> tuple[object, Members]:
     return None if state else id(value), [("__class__", type(value)), ("state", state)]
 
 
+def _additions(container: object) -> Members:
+    """What a subclass of a container has besides its items."""
+    if type(container).__module__ == "builtins":
+        return ()
+    return [(type, (type(container), getattr(container, "__dict__", None)))]
+
+
 def _is_modelling(home: ModuleType | None) -> bool:
     """Patches such as Liger's replace the functions of transformers' modelling files."""
     return home is not None and ".modeling_" in home.__name__
 
 
-def _code_in(namespace: Any, installed: bool) -> tuple[object, Members]:
-    """Of a library's class or module, only a function that the caller has put there is entered."""
+def _code_in(namespace: Any, home: dict[str, Any]) -> tuple[object, Members]:
+    """Of a library's class or module, only a function that the caller has put there is entered.
+
+    A package of hooks, say, has settings there too.
+    """
     functions = {name: f for name, f in namespace.items() if type(f) is FunctionType}
-    if installed:
+    if is_library(home):
         members = [(name, f) for name, f in functions.items() if not is_library(f.__globals__)]
+        if not is_framework(home):
+            members += [(k, v) for k, v in namespace.items() if type(v) in _PLAIN]
     else:
         members = [(k, v) for k, v in namespace.items() if k in functions or k[:2] != "__"]
     return functions, members
