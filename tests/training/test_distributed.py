@@ -31,6 +31,21 @@ def fsdp_afterwards(model):
     return fsdp(model)
 
 
+def fsdp_with_later_hooks(model):
+    """One that only looks is on one rank. Then two that compute are on both."""
+    model, handle = fsdp(model)
+    with torch.no_grad():
+        model(**padded())
+        if distributed.get_rank():
+            model.model.layers[0].register_forward_pre_hook(lambda *_: None)
+        model(**padded())
+    model.reshard()
+    mlp = model.model.layers[0].mlp
+    mlp.register_forward_hook(lambda module, args, out: 2 * out)
+    mlp.down_proj.register_forward_hook(lambda module, args, out: out / 2)
+    return model, handle
+
+
 def train(model, loss_in):
     optimizer = torch.optim.SGD(model.parameters(), 0.5)
     for step in STEPS:
@@ -61,7 +76,7 @@ def run_rank(rank, store):
     distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
     alone = tiny("qwen2")
     expected = train(alone, lambda step: sum(loss_of(logits_alone(alone, x)) for x in step) / 2)
-    for wrap in (ddp, fsdp, fsdp_afterwards):
+    for wrap in (ddp, fsdp, fsdp_afterwards, fsdp_with_later_hooks):
         assert_same(train_wrapped(wrap, rank), expected)
     distributed.destroy_process_group()
 

@@ -234,6 +234,46 @@ def test_a_hook_that_mixes_tokens_fails_the_check_and_the_model_is_left_as_it_wa
     assert all(each.training and not each._forward_pre_hooks for each in model.modules())
 
 
+def steer_last(module, args, out):
+    out[:, -1] += 3
+
+
+def steer_first_input(module, args):
+    return args[0] + 3 * (torch.arange(args[0].shape[1]) == 0)[:, None]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_hook_on_one_column_fails_the_check(dtype):
+    model = tiny("llama").to(dtype)
+    model.model.layers[0].mlp.register_forward_hook(steer_last)
+    with pytest.raises(ValueError, match=r"off by .* steer_last on model.layers.0.mlp"):
+        kg.share_prefixes(model)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("kind", "hook"), [("forward", steer_last), ("forward_pre", steer_first_input)]
+)
+def test_a_later_hook_is_checked_too(kind, hook, mode):
+    model = tiny("llama")
+    expected = model(IDS).logits
+    kg.share_prefixes(model)
+    with getattr(model.model.layers[0].mlp, f"register_{kind}_hook")(hook), mode():
+        model.generate(IDS, max_new_tokens=1)  # which packs nothing
+        for _ in range(2):
+            with pytest.raises(ValueError, match=f"off by .* {hook.__name__} on layers.0.mlp"):
+                model(IDS)
+    torch.testing.assert_close(model(IDS).logits, expected)
+
+
+def test_a_later_forward_is_checked_too():
+    model = tiny("llama")
+    kg.share_prefixes(model)
+    model.model.layers[0].mlp.forward = lambda states: states.roll(1, 1)
+    with pytest.raises(ValueError, match=r"off by .* <lambda> on layers.0.mlp"):
+        model(IDS)
+
+
 def test_it_takes_only_a_model():
     with pytest.raises(TypeError, match="model must be or hold a transformers model, got str"):
         kg.share_prefixes("gpt2")

@@ -70,6 +70,22 @@ def test_the_layers_see_each_distinct_token_once():
     assert seen == [(1, DISTINCT)]
 
 
+def test_a_later_layer_and_a_later_hook_that_treats_all_tokens_alike():
+    model = tiny("llama").train()
+    model.set_attn_implementation("sdpa")
+    before, layers = hooks_on(model), model.model.layers
+    with kg.share_prefixes(model) as handle:
+        layers[1] = type(layers[0])(model.config, 1)
+        model(**padded())
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        layers[0].mlp.register_forward_hook(lambda module, args, out: out + 1)
+        got = outcome(model, logits_of(model, padded()))
+    assert_same(got, outcome(model, logits_alone(model)))
+    assert handle.stats.computed_tokens == 2 * DISTINCT
+    gc.collect()
+    assert hooks_on(model) == before + 2  # the second is checkpointing's
+
+
 def test_a_collators_padding_free_batch_has_the_loss_of_its_rows():
     model = tiny("llama")
     collate = transformers.DataCollatorWithFlattening(

@@ -30,7 +30,8 @@ def uses_cache(inputs: dict[str, Any]) -> bool:
 
 def is_traced() -> bool:
     """If so, the token ids cannot be read, or would become constants of the trace."""
-    is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()
+    jit: Any = torch.jit  # which is untyped
+    is_recorded = jit.is_tracing() or torch.compiler.is_exporting()
     return is_recorded or torch._C._are_functorch_transforms_active()
 
 

@@ -17,18 +17,23 @@ from kvgrove.training.context import KEYWORD, TreeContext
 _OWN = "kvgrove_own_config"
 
 
-def route_layers(backbone: nn.Module) -> list[RemovableHandle]:
+def route_layers(backbone: nn.Module, earlier: list[RemovableHandle]) -> list[RemovableHandle]:
+    """Hooks for the modules that have none of the `earlier` ones."""
     from transformers import AttentionInterface, PreTrainedConfig
 
     AttentionInterface.register(TreeContext.attention_name, _attention)
     route_mixers(backbone)
-    hooks = []
-    for module in backbone.modules():
+    hooks, routed = [], {hook.id for hook in earlier}
+    for module in (x for x in backbone.modules() if routed.isdisjoint(x._forward_pre_hooks)):
         has_config = isinstance(vars(module).get("config"), PreTrainedConfig)
         if has_config and getfullargspec(unwrap(type(module).forward)).varkw:
             hooks.append(module.register_forward_pre_hook(_enter, with_kwargs=True))
             hooks.append(module.register_forward_hook(_leave, always_call=True))
     return hooks
+
+
+def is_routed(module: nn.Module) -> bool:
+    return _enter in module._forward_pre_hooks.values()
 
 
 def run_unhooked(backbone: Any, **inputs: Any) -> Any:

@@ -43,8 +43,11 @@ def check_backbone(backbone: Any, device: torch.device) -> None:
 
 
 def _check_hidden_states(backbone: Any, device: torch.device) -> None:
-    """Raise if any row is off, by the median of its tokens, in every attempt."""
-    least = torch.tensor(torch.inf, device="cpu")
+    """Raise if any row is off, by the median of its tokens, or any one token, in every attempt.
+
+    One token is measured against the token that rounding moves most, as by another expert.
+    """
+    by_row = by_token = torch.tensor(torch.inf, device="cpu")
     vocabulary = backbone.config.get_text_config().vocab_size
     for attempt in range(ATTEMPTS):
         random = np.random.default_rng(attempt)
@@ -57,10 +60,12 @@ def _check_hidden_states(backbone: Any, device: torch.device) -> None:
             noise = _distance(_own(backbone, ids), expected)
         if not (errors := _distance(got, expected)).isfinite().all():
             raise ValueError(f"its hidden states are not finite in {expected.dtype}")
-        least = least.minimum(errors / noise.clamp(min=1e-30))
-        if least.max() <= NOISE_FACTOR:
+        noise = noise.clamp(min=1e-30)
+        by_row = by_row.minimum(errors.quantile(0.5, dim=1) / noise.quantile(0.5, dim=1))
+        by_token = by_token.minimum(errors / noise.max())
+        if (worst := by_row.max().maximum(by_token.max())) <= NOISE_FACTOR:
             return
-    raise ValueError(f"packed, its hidden states are off by {least.max():.3g} times its rounding")
+    raise ValueError(f"packed, its hidden states are off by {worst:.3g} times its rounding")
 
 
 @contextmanager
@@ -95,5 +100,5 @@ def _packed(backbone: Any, ids: Tensor) -> Tensor:
 
 
 def _distance(states: Tensor, expected: Tensor) -> Tensor:
-    """[rows]."""
-    return (states.float() - expected.float()).square().sum(2).sqrt().quantile(0.5, dim=1).cpu()
+    """[rows, tokens]."""
+    return (states.float() - expected.float()).square().sum(2).sqrt().cpu()

@@ -15,6 +15,7 @@ from kvgrove.models.adapters import check_adapters
 from kvgrove.models.layers import check_config, refusing
 from kvgrove.models.loading import unwrap
 from kvgrove.training import fallbacks
+from kvgrove.training.changes import Watch, describe_code, find_hooks
 from kvgrove.training.context import KEYWORD, TreeContext
 from kvgrove.training.outputs import check_cache, unpack_outputs, wanted_outputs
 from kvgrove.training.routing import route_layers
@@ -65,12 +66,14 @@ class Sharing:
     def __init__(self, backbone: Any) -> None:
         self.stats = SharingStats()
         self._checked: set[tuple[object, ...]] = set()
+        self._seen_hooks = set(find_hooks(backbone))
+        self._watch: Watch | None = None
         self._passes: weakref.WeakSet[TreeContext] = weakref.WeakSet()
         self._hooks = [
             backbone.register_forward_pre_hook(self._pack, with_kwargs=True),
             backbone.register_forward_hook(self._unpack, with_kwargs=True, prepend=True),
         ]
-        self._layer_hooks = route_layers(backbone)
+        self._layer_hooks = route_layers(backbone, [])
         try:
             if can_check_now(backbone):
                 self._check(backbone, backbone.device)
@@ -82,6 +85,7 @@ class Sharing:
         """Give the model its own forward pass back. A backward pass may still follow."""
         for hook in self._hooks:
             hook.remove()
+        self._end_watch()
         # Gradient checkpointing keeps a pass alive for as long as it may run the layers again.
         if (waiting := next(iter(self._passes), None)) is not None:
             self._passes.discard(waiting)
@@ -113,11 +117,14 @@ class Sharing:
             return None
         inputs = dict(zip(fallbacks.named_arguments(backbone), args, strict=False)) | kwargs
         check_cache(inputs)
+        self._end_watch()  # of a call that failed
         tokens, rows = count_tokens(inputs), None
         try:
             fallbacks.check_call(backbone, inputs)
             with refusing(backbone):  # on all ranks, whatever their rows
                 self._check(backbone, inputs["input_ids"].device)
+            if new := {k: x for k, x in find_hooks(backbone).items() if k not in self._seen_hooks}:
+                self._watch = Watch(new)
             rows = read_rows(inputs)
             context = _packed(backbone, inputs, rows)
         except CannotShare as reason:
@@ -128,16 +135,35 @@ class Sharing:
         return (), {k: v for k, v in inputs.items() if k not in _BY_COLUMN} | context.inputs()
 
     def _unpack(self, backbone: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        if self._watch is not None:
+            _outside_graphs(self._check_new_hooks, backbone, output[0].device)
         if not isinstance(context := kwargs.get(KEYWORD), TreeContext):
             return None
         return _outside_graphs(unpack_outputs, context, output)
 
     def _check(self, backbone: Any, device: torch.device) -> None:
-        """Once for each device, dtype and attention function that the model runs with."""
-        setting = device, backbone.dtype, backbone.config._attn_implementation
-        if setting not in self._checked:
+        """Once for each device, dtype, attention function and code that the model runs with."""
+        if _setting(backbone, device) not in self._checked:
+            self._layer_hooks += route_layers(backbone, self._layer_hooks)
             check_backbone(backbone, device)
-            self._checked.add(setting)
+            self._checked.add(_setting(backbone, device))
+            self._seen_hooks = set(find_hooks(backbone))
+
+    def _end_watch(self) -> bool:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.close()
+        return watch is not None and watch.has_changed
+
+    def _check_new_hooks(self, backbone: Any, device: torch.device) -> None:
+        if self._end_watch():
+            with refusing(backbone):
+                check_backbone(backbone, device)
+        self._seen_hooks = set(find_hooks(backbone))
+
+
+def _setting(backbone: Any, device: torch.device) -> tuple[object, ...]:
+    return device, backbone.dtype, backbone.config._attn_implementation, describe_code(backbone)
 
 
 def _packed(backbone: Any, inputs: dict[str, Any], rows: BatchRows) -> TreeContext:
