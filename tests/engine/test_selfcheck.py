@@ -95,16 +95,32 @@ def test_what_differs_only_at_far_positions_is_refused():
     assert kg.LLM(model, max_model_len=200).generate([1])
 
 
-def test_an_attention_function_of_the_callers_own_is_not_dropped():
-    def sharper(module, q, *args, **kwargs):
-        return eager_attention_forward(module, 2 * q, *args, **kwargs)
+def sharper(module, q, *args, **kwargs):
+    return eager_attention_forward(module, 2 * q, *args, **kwargs)
 
-    transformers.AttentionInterface.register("sharper", sharper)
-    transformers.AttentionMaskInterface.register("sharper", eager_mask)
+
+@pytest.mark.parametrize("name", ["sharper", "sharper_eager"])
+def test_an_attention_function_of_the_callers_own_is_not_dropped(name):
+    transformers.AttentionInterface.register(name, sharper)
+    transformers.AttentionMaskInterface.register(name, eager_mask)
     model = tiny("llama")
-    model.set_attn_implementation("sharper")
+    model.set_attn_implementation(name)
     with pytest.raises(ValueError, match="logits are off by"):
         kg.LLM(model)
+
+
+@pytest.mark.parametrize("owner", ["transformers", "torch"])
+def test_nor_is_one_that_takes_the_place_of_sdpa(owner, monkeypatch):
+    (model := tiny("llama")).set_attn_implementation("sdpa")
+    llm = kg.LLM(model, num_blocks=4, max_num_batched_tokens=64)
+    if owner == "transformers":
+        table, name = transformers.AttentionInterface._global_mapping, "sdpa"
+    else:
+        table, name = vars(torch.nn.functional), "scaled_dot_product_attention"
+    old = table[name]
+    monkeypatch.setitem(table, name, lambda a, b, *args, **kwargs: old(a, 2 * b, *args, **kwargs))
+    with pytest.raises(ValueError, match="logits are off by"):
+        llm.generate([1])
 
 
 def test_banned_tokens_are_no_fault():

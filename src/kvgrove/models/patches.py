@@ -28,6 +28,13 @@ def global_hooks() -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def registered_attention(model: Any) -> Callable[..., Any] | None:
+    """The function that its config names. Eager attention is in its modelling file instead."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS.get(model.config.get_text_config()._attn_implementation)
+
+
 def patches_on(module: nn.Module) -> list[Callable[..., Any]]:
     fields = vars(module)
     hooks = [hook for name in HOOK_TABLES for hook in hooks_in(fields[name]).values()]
@@ -58,7 +65,7 @@ def added_code(model: nn.Module) -> list[dict[str, Any]]:
     modules = [*model.modules()]
     forwards = [kind.forward for kind in set(map(type, modules))]
     patches = [patch for module in modules for patch in patches_on(module)]
-    homes = map(_home, [*forwards, *patches, *global_hooks()])
+    homes = map(home_of, [*forwards, *patches, *global_hooks()])
     return [home for home in homes if not is_framework(home)]
 
 
@@ -78,6 +85,16 @@ def is_library(namespace: dict[str, Any]) -> bool:
 def is_framework(namespace: dict[str, Any]) -> bool:
     """Whether it is of the few libraries that models are made of."""
     return namespace.get("__name__", "").partition(".")[0] in _FRAMEWORKS
+
+
+def home_of(function: Any) -> dict[str, Any]:
+    """The globals of its outermost layer that is no framework's, such as under `torch.no_grad`."""
+    while isinstance(function, partial):
+        function = function.func
+    owner = sys.modules.get(type(function).__module__)
+    home = getattr(function, "__globals__", None) or (vars(owner) if owner else {})
+    inner = getattr(function, "__wrapped__", None)
+    return home_of(inner) if inner and is_framework(home) else home
 
 
 def globals_read(function: FunctionType) -> dict[str, Any]:
@@ -100,16 +117,6 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
         except ValueError:
             continue
     return found
-
-
-def _home(function: Any) -> dict[str, Any]:
-    """The globals of its outermost layer that is no framework's, such as under `torch.no_grad`."""
-    while isinstance(function, partial):
-        function = function.func
-    owner = sys.modules.get(type(function).__module__)
-    home = getattr(function, "__globals__", None) or (vars(owner) if owner else {})
-    inner = getattr(function, "__wrapped__", None)
-    return _home(inner) if inner and is_framework(home) else home
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from kvgrove.models.patches import home_of, is_framework, registered_attention
+
 NOISE_FACTOR = 4  # an error of up to so many times that is rounding too
 ATTEMPTS = 3  # rounding may send a token to another expert, but not in each of them
 
 _LEAST_ROUNDING = 2**-20  # the kernels' own, in float32
-_STOCK_ATTENTION = ("eager", "sdpa", "flash", "flex")
 
 
 def own_attention(model: Any) -> list[str | None]:
     """Eager attention defines a model, as SDPA leaves out soft caps, but it can overflow."""
-    name = model.config.get_text_config()._attn_implementation or "eager"
-    if not any(stock in name for stock in _STOCK_ATTENTION):
+    functions = (registered_attention(model), torch.nn.functional.scaled_dot_product_attention)
+    if not all(is_framework(home_of(each)) for each in functions):
         return [None]  # the caller's own function
     return ["eager", "sdpa"] if model._supports_sdpa else ["eager"]
 

@@ -28,7 +28,7 @@ import torch
 from torch import Tensor, nn
 
 from kvgrove.models.checksum import start_checksums
-from kvgrove.models.loading import require_transformers
+from kvgrove.models.loading import require_transformers, unwrap
 from kvgrove.models.patches import (
     HOOK_TABLES,
     closure_of,
@@ -37,6 +37,7 @@ from kvgrove.models.patches import (
     hooks_in,
     is_framework,
     is_library,
+    registered_attention,
 )
 
 Members = Iterable[tuple[object, object]]
@@ -75,7 +76,8 @@ class Snapshot:
         self._tree: _ModuleTree = tree
         walk = _Walk(self.skipped, dict(tree.walk.seen), list(tree.walk.entries))
         everywhere = [(("hooks",), global_hooks()), (("functional",), nn.functional)]
-        walk.run([*tree.leaves, *everywhere])
+        attention = ("attention",), registered_attention(unwrap(model))
+        walk.run([*tree.leaves, *everywhere, attention])
         summed = set(map(id, tree.parameters))
         others = [(path, tensor) for path, tensor in walk.tensors if id(tensor) not in summed]
         self._tensors = [tensor for _, tensor in others]  # so that a new one has a new address
