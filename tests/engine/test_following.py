@@ -238,6 +238,19 @@ def test_a_hook_sees_eval_mode(place):
     assert logprob_errors(model.eval(), results).max() < 2e-4
 
 
+def test_and_so_do_the_modules_that_it_calls(place):
+    model = tiny("llama")
+    model.steering = nn.Sequential(nn.Linear(64, 64), nn.Dropout())
+    layer(model).mlp.register_forward_hook(
+        lambda module, args, out: out + model.steering(out) + model.training
+    )
+    llm = kg.LLM(model.to(place), num_blocks=16, max_num_batched_tokens=64)
+    model.train()
+    results = llm.generate(PROMPT, sampled(max_tokens=4, logprobs=20))
+    assert all(module.training for module in model.modules())
+    assert logprob_errors(model.eval(), results).max() < 2e-4
+
+
 def test_a_hook_is_replaced_by_one_just_like_it(place):
     model = tiny("llama").to(place)
     llm, lists = kg.LLM(model, num_blocks=16), ([], [])

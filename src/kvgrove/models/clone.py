@@ -10,7 +10,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from kvgrove.models.loading import require_transformers, unwrap
-from kvgrove.models.patches import HOOK_TABLES, closure_of, globals_read, hooks_in
+from kvgrove.models.patches import (
+    HOOK_TABLES,
+    closure_of,
+    globals_read,
+    home_of,
+    hooks_in,
+    is_framework,
+)
 
 # Wrappers that set a forward's precision or compile it. A clone calls what they wrap.
 _SEEN_THROUGH = ("torch.amp.", "torch._dynamo.", "accelerate.utils.operations")
@@ -24,12 +31,15 @@ def clone(model: nn.Module, attention: str | None = None) -> Any:
     """
     config_class = require_transformers().PreTrainedConfig
     copies: dict[int, Any] = {id(each): object.__new__(type(each)) for each in model.modules()}
+    modal = [model, unwrap(model), *filter(_goes_by_mode, model.modules())]
     for module in model.modules():
         fields = vars(copies[id(module)])
         for name, value in vars(module).items():
             if name in HOOK_TABLES:
-                hooks = hooks_in(value).items()
-                fields[name] = OrderedDict((k, partial(_call_hook, h, module)) for k, h in hooks)
+                fields[name] = OrderedDict()
+                for key, hook in hooks_in(value).items():
+                    others = [] if is_framework(home_of(hook)) else modal
+                    fields[name][key] = partial(_call_hook, hook, module, others)
             elif isinstance(value, config_class):
                 fields[name] = deepcopy(value, copies)
             else:
@@ -51,15 +61,28 @@ def clone(model: nn.Module, attention: str | None = None) -> Any:
     return copies[id(model)]
 
 
-def _call_hook(hook: Callable[..., Any], module: nn.Module, copied: nn.Module, *args: Any) -> Any:
-    """A hook is given its own module, in eval mode. What it sets there, the copy gets."""
-    was_training, module.training = module.training, False
+def _goes_by_mode(module: nn.Module) -> bool:
+    kinds = nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase
+    return isinstance(module, kinds) or not is_framework(home_of(type(module).forward))
+
+
+def _call_hook(
+    hook: Callable[..., Any], module: nn.Module, modal: list[nn.Module], copied: Any, *args: Any
+) -> Any:
+    """A hook is given its own module. What it sets there, the copy gets.
+
+    Meanwhile that module is in eval mode, as are the `modal` ones, which the hook may call.
+    """
+    training = [vars(each) for each in (module, *modal) if each.training]
     try:
+        for fields in training:
+            fields["training"] = False
         before = dict(vars(module))
         result = hook(module, *args)
         vars(copied).update((k, v) for k, v in vars(module).items() if before.get(k) is not v)
     finally:
-        module.training = was_training
+        for fields in training:
+            fields["training"] = True
     return result
 
 
