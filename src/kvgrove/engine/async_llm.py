@@ -9,8 +9,6 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-import numpy as np
-
 from kvgrove.engine.front import Front
 from kvgrove.engine.jobs.streaming import Stream, Streaming
 from kvgrove.engine.outputs import RequestOutput
@@ -43,7 +41,7 @@ class AsyncLLM(Front):
 
         worker = self._worker
         params = SamplingParams() if sampling_params is None else copy(sampling_params)
-        stream = Stream(next(worker.indices), _as_it_is_now(prompt), params, post)
+        stream = Stream(next(worker.indices), _as_it_is_now(copy(prompt)), params, post)
         worker.submit(stream)
         try:
             while await has_news.wait():
@@ -81,7 +79,7 @@ def _as_it_is_now(prompt: Any) -> Any:
     if isinstance(prompt, list):
         are_tokens = prompt and isinstance(prompt[0], int)
         return prompt.copy() if are_tokens else list(map(_as_it_is_now, prompt))
-    return prompt.copy() if isinstance(prompt, np.ndarray) else prompt
+    return prompt
 
 
 class _Worker:
