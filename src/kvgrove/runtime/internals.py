@@ -27,6 +27,7 @@ allocate: Callable[[int, int], int] = _of_cuda_builds("_cuda_cudaCachingAllocato
 free: Callable[[int], None] = _of_cuda_builds("_cuda_cudaCachingAllocator_raw_delete")
 
 assert_on_device = torch._assert_async  # which waits for nothing
+is_transformed = torch._C._are_functorch_transforms_active  # by `torch.func`
 
 # How autograd sees views.
 base_of: Callable[[torch.Tensor], Any] = attrgetter("_base")

@@ -9,6 +9,7 @@ from torch import nn
 
 from kvgrove.blocks.arrays import Ids
 from kvgrove.models.layers import has_mixers
+from kvgrove.runtime import internals
 from kvgrove.training.rows import BatchRows, CannotShare
 
 CACHE_NAMES = ("cache", "past_key_values")
@@ -32,7 +33,7 @@ def is_traced() -> bool:
     """If so, the token ids cannot be read, or would become constants of the trace."""
     jit: Any = torch.jit  # which is untyped
     is_recorded = jit.is_tracing() or torch.compiler.is_exporting()
-    return is_recorded or torch._C._are_functorch_transforms_active()
+    return is_recorded or internals.is_transformed()
 
 
 def named_arguments(backbone: nn.Module) -> list[str]:
