@@ -217,6 +217,7 @@ def test_content_comes_in_a_format_that_the_template_reads(
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, ".* parts must"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, ".* parts must"),
         ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "tool_calls must be a list"),
+        ({"chat_template": "{{ 1 / 0 }}"}, "the chat template refuses it: division by zero"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )

@@ -54,6 +54,7 @@ def test_every_form_of_a_prompt_gives_the_same_result(llm):
         ("x", {"logprobs": VOCAB + 1}, "logprobs must"),
         ("x", {"stop_token_ids": [VOCAB]}, "stop_token_ids must"),
         ("x", {"temperature": -1}, "temperature must"),
+        ("x", {"temperature": 10**400}, "temperature must be finite"),
     ],
     ids=lambda value: ascii(value)[:24],
 )

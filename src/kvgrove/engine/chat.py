@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from jinja2 import TemplateError
-
 from kvgrove.engine.messages import (
     Message,
     parse_arguments,
@@ -68,7 +66,7 @@ class ChatRenderer:
             with suppress(TypeError):  # a few templates, such as DeepSeek's, want the JSON itself
                 return self._tokenizer.apply_chat_template(parsed, **options), images
             return self._tokenizer.apply_chat_template(messages, **options), images
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(f"the chat template refuses it: {error}") from None
 
     def _template(self, arguments: Mapping[str, Any]) -> str:
@@ -89,7 +87,7 @@ class ChatRenderer:
             parts = [{"type": "text", "text": word} for word in ("Alder", "Birch")]
             found = set()
             for form, content in (("string", "Alder Birch"), ("openai", parts)):
-                with suppress(TemplateError, TypeError):
+                with suppress(Exception):
                     chat = [{"role": "user", "content": content}]
                     text = self._tokenizer.apply_chat_template(
                         chat, chat_template=template, tokenize=False

@@ -23,6 +23,8 @@ def check_float(name: str, value: Any) -> float:
     """Return `value` as a finite float."""
     try:
         number = float(value)
+    except OverflowError:
+        number = math.inf
     except (TypeError, ValueError, RuntimeError):
         number = None
     if number is None or isinstance(value, bool | str | bytes):
