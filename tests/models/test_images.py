@@ -62,6 +62,15 @@ def test_a_hybrid_loads_with_its_tower_and_the_image_is_part_of_its_states_key(f
         assert logprob_errors(model, [result], **patches(seed)).max() < 1e-4
 
 
+def test_the_tower_keeps_no_change_that_lasted_only_while_it_woke():
+    llm = kg.LLM(model := tiny("qwen2_vl"), num_blocks=8, max_num_batched_tokens=64)
+    llm.sleep()
+    with model.model.visual.merger.register_forward_hook(lambda module, args, out: -out):
+        llm.wake_up()
+    results = llm.generate(with_images(TWO_IMAGES, patches(0)), sampled(max_tokens=1, logprobs=5))
+    assert logprob_errors(model, results, **patches(0)).max() < 2e-4
+
+
 def test_a_step_that_recomputes_one_token_of_an_image_is_no_decode_step(monkeypatch):
     monkeypatch.setattr(DecodeGraphs, "_capture", lambda self, call, size: call)
     model = tiny("qwen2_vl")

@@ -113,8 +113,12 @@ class Engine:
         """The cache is sized anew, by the memory that is free now."""
         with self._alone():
             if self.is_asleep:
-                self._equip(self._snapshot)
+                self._equip(before := self._snapshot)
                 self.is_asleep = False
+                # The vision tower is cloned anew, perhaps with a change that will be undone.
+                now = before and self.vision and Snapshot(self._source, after=before)
+                if before and now and now.structure != before.structure:
+                    self._snapshot = None
 
     def reset_prefix_cache(self) -> None:
         with self._alone():
