@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,6 +22,7 @@ from tests.tiny import (
     logprob_errors,
     random_tokens,
     sampled,
+    stir,
     tiny_if_supported,
     token_ids,
 )
@@ -241,6 +243,28 @@ def test_a_layer_that_shares_kv_has_no_cache_of_its_own(family):
     own = engine(model_of(family), max_model_len=15)._engine.runner.cache
     assert len(own.tensors) == 2 * 4
     assert [each.data_ptr() for each in own.keys[4:]] == [each.data_ptr() for each in own.keys[2:4]]
+
+
+def test_gemma3n_takes_text_with_its_towers(monkeypatch):
+    build_part = transformers.AutoModel.from_config
+
+    def without_timm(config):
+        return build_part(config) if config.model_type == "gemma3n_text" else torch.nn.Identity()
+
+    monkeypatch.setattr(transformers.AutoModel, "from_config", without_timm)
+    tower = {"hidden_size": 16, "vocab_size": 16}  # each embeds the ids from its offset on
+    config = transformers.Gemma3nConfig(
+        text_config=model_of("gemma3n_text").config.to_dict() | {"vocab_size_per_layer_input": 288},
+        vision_config=tower | {"vocab_offset": 288},
+        audio_config=tower | {"vocab_offset": 304},
+    )
+    torch.manual_seed(0)
+    model = stir(transformers.Gemma3nForConditionalGeneration(config).eval())
+    llm, prompt = engine(model, block_size=4, max_num_batched_tokens=30), [290, 310, *COMMON]
+    for cached in (0, 68):
+        (result,) = generate(model, llm, prompt, sampled(n=2, max_tokens=3, logprobs=20))
+        assert result.num_cached_tokens == cached
+    test_scoring.check(model, llm.score(prompt, [[1, 2, 3], [1, 300, 5]]), tolerance=1e-4)
 
 
 @pytest.mark.parametrize("name", ["_convolve", "_advance"])
