@@ -7,7 +7,8 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from kvgrove.bench import processes, runs
 from kvgrove.cli import main
 from kvgrove.integrations.vllm.backend import KvgroveImpl
-from tests.tiny import byte_tokenizer
+from tests.tiny import byte_tokenizer, tiny
+from tests.vllm import stand_ins
 from tests.vllm.engines import ON_A_CPU, skip_inspection
 from tests.vllm.models import save_model
 
@@ -31,7 +32,7 @@ def command(tmp_path, monkeypatch):
     skip_inspection(model := save_model("plain", tmp_path / "model"))
     byte_tokenizer().save_pretrained(model)
 
-    def run(words, **vllm_args):
+    def run(words, model=model, **vllm_args):
         name, *rest = f"{words} --repeats 1 --json {tmp_path / 'figures.json'}".split()
         with pytest.raises(SystemExit) as stop:
             main(["bench", name, model, *rest, "--vllm-args", json.dumps(ON_A_CPU | vllm_args)])
@@ -72,3 +73,12 @@ def test_llm_and_vllm_search_beams_on_the_same_random_weights(command, tmp_path)
     assert command(words, attention_backend="CUSTOM") == 0
     figures = json.loads((tmp_path / "figures.json").read_text())["results"]
     assert list(figures["beams"]["seconds"]) == ["kvgrove", "vllm"]
+
+
+def test_a_model_with_a_vision_tower_needs_no_processor(command, tmp_path, monkeypatch):
+    stand_ins.for_torchvision(monkeypatch)
+    tiny("gemma3").save_pretrained(model := str(tmp_path / "gemma"))
+    skip_inspection(model)
+    assert command("llm --workload math", model, attention_backend="CUSTOM") == 0
+    figures = json.loads((tmp_path / "figures.json").read_text())["results"]
+    assert list(figures["math"]["seconds"]) == ["kvgrove", "vllm"]

@@ -22,7 +22,8 @@ def started(model: str, backend: str | None, options: Mapping[str, Any]) -> Iter
     os.environ |= processes.LOCAL_ONLY
     import vllm
 
-    options = {"skip_tokenizer_init": True, **options}
+    # The prompts are token ids. A model's processor of images would need the tokenizer.
+    options = {"skip_tokenizer_init": True, "language_model_only": True, **options}
     try:
         if backend is None:
             mla = vllm.EngineArgs(model, **options).create_model_config().use_mla
