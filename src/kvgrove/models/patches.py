@@ -28,7 +28,7 @@ def global_hooks() -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
-def registered_attention(model: Any) -> Callable[..., Any] | None:
+def registered_attention(model: Any) -> object:
     """The function that its config names. Eager attention is in its modelling file instead."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -63,7 +63,7 @@ def is_unwatched(module: nn.Module) -> bool:
 def added_code(model: nn.Module) -> list[dict[str, Any]]:
     """The globals of its hooks and forwards that come from outside torch, transformers and peft."""
     modules = [*model.modules()]
-    forwards = [kind.forward for kind in set(map(type, modules))]
+    forwards = {type(module).forward for module in modules}
     patches = [patch for module in modules for patch in patches_on(module)]
     homes = map(home_of, [*forwards, *patches, *global_hooks()])
     return [home for home in homes if not is_framework(home)]
