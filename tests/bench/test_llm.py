@@ -1,12 +1,15 @@
 import json
 import re
 import sys
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 import kvgrove as kg
 from kvgrove.bench import llm, processes, runs
-from tests.tiny import tiny
+from kvgrove.models.loading import load
+from tests.tiny import END, byte_tokenizer, tiny
 
 
 @pytest.fixture
@@ -62,3 +65,16 @@ def test_json_without_a_tokenizer_is_refused_first(llama, kvgrove_command, comma
 )
 def test_bad_options_are_refused(command, args, message):
     assert message in command(*args).err
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl"])
+def test_random_weights_have_the_dtype_and_tokenizer_of_a_model_with_a_tower(family, tmp_path):
+    config = tiny(family).config
+    config.dtype, config.text_config.dtype = torch.float16, None
+    config.quantization_config = {"quant_method": "fp8"}
+    for each in (config, byte_tokenizer()):
+        each.save_pretrained(tmp_path)
+    model = llm._random_model(Mock(model=str(tmp_path), seed=0))
+    assert model.dtype == torch.float16
+    assert "quantization_config" not in model.config.to_dict()
+    assert load(model, "auto", None, None).tokenizer.eos_token_id == END

@@ -50,9 +50,19 @@ def compare(job: Job, features: Sequence[str], with_vllm: bool, at_random: bool)
 
 def _random_model(job: Job) -> Any:
     config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
+    vars(config).pop("quantization_config", None)  # or vLLM would misread the copy
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        loader: Any = transformers.AutoModelForCausalLM
+    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        loader = transformers.AutoModelForImageTextToText
+    else:
+        raise ValueError(f"{config.model_type} is not a decoder")
+    dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
     torch.manual_seed(job.seed)
     with resolve_device(None):
-        return transformers.AutoModelForCausalLM.from_config(config).eval()
+        model = loader.from_config(config, dtype=dtype).eval()
+    model.name_or_path = job.model  # where its tokenizer is: a text config does not know
+    return model
 
 
 def _time_ours(
