@@ -8,6 +8,7 @@ import torch
 
 import kvgrove as kg
 from kvgrove.bench import llm, processes, runs
+from kvgrove.cli import bench_runs
 from kvgrove.models.loading import load
 from tests.tiny import END, byte_tokenizer, tiny
 
@@ -48,6 +49,17 @@ def test_every_feature_is_timed_with_its_settings(command, tmp_path, monkeypatch
 def test_no_wrong_engine_is_timed(command, monkeypatch):
     monkeypatch.setattr(llm, "LLM", lambda model, tokenizer: kg.LLM(tiny("qwen2").to(model.device)))
     assert "kvgrove is wrong, so it was not timed" in command().err
+
+
+def test_figures_outlive_a_vllm_that_fails(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(bench_runs, "require", Mock())
+    monkeypatch.setattr(bench_runs, "version", lambda package: "0")
+    monkeypatch.setattr(llm, "time_backend", Mock(side_effect=ValueError("vLLM did not start")))
+    outcome = command("--vllm", "--json", path := tmp_path / "figures.json")
+    assert outcome.code == 1
+    assert "vLLM did not start" in outcome.err
+    seconds = json.loads(path.read_text())["results"]["math"]["seconds"]
+    assert f"math, kvgrove: {seconds['kvgrove']:.2f} s" in outcome.out
 
 
 def test_json_without_a_tokenizer_is_refused_first(llama, kvgrove_command, command, tmp_path):

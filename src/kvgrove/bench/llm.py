@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,16 +36,18 @@ FEATURES: dict[str, dict[str, Any]] = {  # as arguments of `SamplingParams`
 }
 
 
-def compare(job: Job, features: Sequence[str], with_vllm: bool, at_random: bool) -> list[Timing]:
+def compare(
+    job: Job, features: Sequence[str], with_vllm: bool, at_random: bool
+) -> Iterator[Timing]:
     """Plain runs, then those with each feature, then vLLM's. All have the same weights."""
     with tempfile.TemporaryDirectory() as folder:
         copy = folder if at_random and with_vllm else None
         timings = processes.in_new_process(_time_ours, job, features, at_random, copy)
+        yield from timings
         if with_vllm:
             job = job._replace(model=copy or job.model)
             theirs = processes.in_new_process(time_backend, job, "auto", timings[0].greedy)
-            timings.append(theirs._replace(name="vllm"))
-    return timings
+            yield theirs._replace(name="vllm")
 
 
 def _random_model(job: Job) -> Any:
@@ -85,7 +87,7 @@ def _time_ours(
         results = driver.probe(**sampling)
         refuse_if_wrong(name, max(logprob_error(model, each) for each in results), model.dtype)
         seconds = {
-            work: driver.time(each, **sampling)
+            work: driver.time(name, work, **sampling)
             for work, each in driver.workloads.items()
             if name == "kvgrove" or not each.beams
         }

@@ -1,7 +1,7 @@
 """Whole runs of random prompts on an offline engine. vLLM's `LLM` and ours take the same calls."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -52,6 +52,7 @@ class Job(NamedTuple):
     workloads: Mapping[str, Workload]
     repeats: int
     seed: int
+    say: Callable[[str], None]  # is told each figure at once, since a later run may fail
 
 
 class Timing(NamedTuple):
@@ -76,10 +77,13 @@ class Driver:
         """A few greedy samples with their log-probabilities, to check the engine by."""
         return self._run(_CHECK, 0, temperature=0, logprobs=0, **sampling)[1]
 
-    def time(self, workload: Workload, **sampling: Any) -> float:
+    def time(self, engine: str, name: str, **sampling: Any) -> float:
+        workload = self.workloads[name]
         short = replace(workload, new_tokens=min(workload.new_tokens, _WARM_UP_TOKENS))
         self._run(short, 0, **sampling)
-        return min(self._run(workload, 1 + n, **sampling)[0] for n in range(self._job.repeats))
+        took = min(self._run(workload, 1 + n, **sampling)[0] for n in range(self._job.repeats))
+        self._job.say(f"{name}, {engine}: {took:.2f} s")
+        return took
 
     def _run(self, workload: Workload, number: int, **sampling: Any) -> tuple[float, list[Any]]:
         """The seconds and the results, from an empty cache."""

@@ -50,5 +50,6 @@ def time_backend(job: Job, backend: str | None, expected: Greedy | None) -> Timi
         greedy = [sampled_logprobs(result.outputs[0]) for result in driver.probe()]
         if expected is not None:
             refuse_if_wrong(f"kvgrove or {backend}", mean_difference(greedy, expected), model.dtype)
-        seconds = {name: driver.time(each) for name, each in driver.workloads.items()}
-        return Timing(backend or config.attention_config.backend.name, seconds, greedy)
+        name = backend or config.attention_config.backend.name
+        seconds = {work: driver.time(f"vLLM with {name}", work) for work in driver.workloads}
+        return Timing(name, seconds, greedy)

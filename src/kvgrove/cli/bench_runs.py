@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from kvgrove.bench import report
-from kvgrove.bench.runs import WORKLOADS, Job, Timing
+from kvgrove.bench.runs import WORKLOADS, Job, Timing, Workload
 from kvgrove.cli import options, vllm_args
 from kvgrove.cli.terminal import say, show_table
 from kvgrove.runtime.extras import require
@@ -67,7 +67,7 @@ def bench_vllm(
 
     from kvgrove.bench.vllm import compare
 
-    job = Job(model, settings, {name: WORKLOADS[name] for name in names or _USUAL}, repeats, seed)
+    job = Job(model, settings, _workloads(names), repeats, seed, say)
     ours, theirs = compare(job, baseline)
     figures, rows = {}, []
     for name in _timed(job, ours, theirs):
@@ -105,8 +105,22 @@ def bench_llm(
 
     from kvgrove.bench.llm import compare
 
-    job = Job(model, settings, {name: WORKLOADS[name] for name in names or _USUAL}, repeats, seed)
-    timings = compare(job, features or [], with_vllm, random_weights)
+    job = Job(model, settings, _workloads(names), repeats, seed, say)
+    timings: list[Timing] = []
+    try:
+        timings.extend(compare(job, features or [], with_vllm, random_weights))
+    finally:
+        if timings:  # even if vLLM then failed
+            peer = version("vllm") if with_vllm else None
+            _save(json_path, job, _show(job, timings), random_weights=random_weights, vllm=peer)
+
+
+def _workloads(names: list[WorkloadName] | None) -> dict[str, Workload]:
+    return {name: WORKLOADS[name] for name in names or _USUAL}
+
+
+def _show(job: Job, timings: list[Timing]) -> dict[str, Any]:
+    """Prints a table of each run beside the first, and returns its figures."""
     figures, rows = {}, []
     for name in _timed(job, timings[0]):
         plain = timings[0].seconds[name]
@@ -117,8 +131,7 @@ def bench_llm(
                 (name, str(job.workloads[name]), run, f"{took:.2f}", f"{took / plain:.2f}x")
             )
     show_table((*_HEADINGS, "Run", "Seconds", "Of kvgrove's"), rows)
-    peer = version("vllm") if with_vllm else None
-    _save(json_path, job, figures, random_weights=random_weights, vllm=peer)
+    return figures
 
 
 def _timed(job: Job, *timings: Timing) -> list[str]:
