@@ -331,6 +331,18 @@ def test_and_in_any_container_or_an_installed_package(route, place, monkeypatch)
     assert_follows(model, lambda _: change(state), llm)
 
 
+@pytest.mark.parametrize("route", ["gradient", "class"])
+def test_and_in_a_gradient_or_on_a_class_of_transformers(route, place, monkeypatch):
+    model, vector = tiny("llama").to(place), torch.ones(64, device=place, requires_grad=True)
+    mlp = layer(model).mlp
+    vector.sum().backward()
+    monkeypatch.setattr(type(mlp), "by", 1.0, raising=False)
+    mlp.register_forward_hook(lambda module, args, out: out + module.by * vector.grad)
+    change = {"gradient": vector.grad.neg_, "class": lambda: setattr(type(mlp), "by", 2.0)}[route]
+    llm = kg.LLM(model, num_blocks=16, max_num_batched_tokens=64)
+    assert_follows(model, lambda _: change(), llm)
+
+
 @pytest.mark.parametrize("given", ["wrapper", "inner"])
 def test_adapters_are_followed(given, place):
     model = add_lora(add_lora(tiny("llama")), "other").to(place).eval()

@@ -47,6 +47,7 @@ Values = dict[Path, list[object]]
 _MAX_VALUES = 2**18  # a model that reaches more, say through a trainer, always counts as changed
 _PLAIN = {type(None), bool, int, float, str, bytes, range, torch.dtype, torch.device, torch.Size}
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
+_PLAIN_CONTAINERS = {list, tuple, set, frozenset, deque}
 _ADDRESS, _EMPTY = "data_ptr()", "empty"
 _TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
 # What a module or a config holds that a clone's logits do not depend on, or that is read apart.
@@ -80,6 +81,8 @@ class Snapshot:
         walk.run([*tree.leaves, *everywhere, attention])
         summed = set(map(id, tree.parameters))
         others = [(path, tensor) for path, tensor in walk.tensors if id(tensor) not in summed]
+        grads = [((path, "grad"), tensor.grad) for path, tensor in others if tensor.is_leaf]
+        others += [(path, grad) for path, grad in grads if _has_memory(grad)]
         self._tensors = [tensor for _, tensor in others]  # so that a new one has a new address
         sums = start_checksums(self._tensors)()
         self.structure = walk.entries
@@ -230,11 +233,12 @@ def _take_apart(value: Any) -> tuple[object, Members]:
     """What to compare of the value itself, and the members to visit."""
     match value:
         case dict() | MappingProxyType():
-            return None, chain(value.items(), _additions(value))
+            return None, value.items() if type(value) is dict else _subclassed(value, value.items())
         case list() | tuple() | set() | frozenset() | deque():
             if len(value) > _MAX_VALUES:
                 return object(), ()
-            return len(value) or _EMPTY, chain(enumerate(value), _additions(value))
+            items, is_plain = enumerate(value), type(value) in _PLAIN_CONTAINERS
+            return len(value) or _EMPTY, items if is_plain else _subclassed(value, items)
         case Number() | Enum() | np.generic() | str() | Logger():  # one logger leads to all others
             return value, ()
         case np.ndarray() if value.dtype.hasobject:
@@ -285,11 +289,8 @@ def _take_apart(value: Any) -> tuple[object, Members]:
     return None if state else id(value), [("__class__", type(value)), ("state", state)]
 
 
-def _additions(container: object) -> Members:
-    """What a subclass of a container has besides its items."""
-    if type(container).__module__ == "builtins":
-        return ()
-    return [(type, (type(container), getattr(container, "__dict__", None)))]
+def _subclassed(container: object, items: Members) -> Members:
+    return [*items, (type, (type(container), getattr(container, "__dict__", None)))]
 
 
 def _is_modelling(home: ModuleType | None) -> bool:
@@ -300,13 +301,13 @@ def _is_modelling(home: ModuleType | None) -> bool:
 def _code_in(namespace: Any, home: dict[str, Any]) -> tuple[object, Members]:
     """Of a library's class or module, only a function that the caller has put there is entered.
 
-    A package of hooks, say, has settings there too.
+    A package of hooks, or a modelling file, may have settings there too.
     """
     functions = {name: f for name, f in namespace.items() if type(f) is FunctionType}
     if is_library(home):
         members = [(name, f) for name, f in functions.items() if not is_library(f.__globals__)]
-        if not is_framework(home):
-            members += [(k, v) for k, v in namespace.items() if type(v) in _PLAIN]
+        if not is_framework(home) or ".modeling_" in home["__name__"]:
+            members += [(k, v) for k, v in namespace.items() if type(v) in _PLAIN and k[0] != "_"]
     else:
         members = [(k, v) for k, v in namespace.items() if k in functions or k[:2] != "__"]
     return functions, members
