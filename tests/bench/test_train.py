@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -27,6 +28,20 @@ def test_the_benchmark_checks_and_times_a_hybrid(kvgrove_command):
     outcome = kvgrove_command(*TOY, *options)
     assert outcome.code == 0, outcome.err
     assert "unpatched" in outcome.out
+
+
+def test_micro_batches_add_up_to_the_same_gradient(kvgrove_command, monkeypatch):
+    monkeypatch.setattr(train, "_micro_batches", Mock(return_value=3))
+    outcome = kvgrove_command(*TOY, "--part", "pass", "--device", "cpu")
+    assert outcome.code == 0, outcome.err
+    assert "in 3 micro-batches" in outcome.out
+
+
+@pytest.mark.parametrize(("row_gib", "count"), [(0.95, 1), (1.1, 2), (2.0, 4)])
+def test_rows_are_split_only_if_they_do_not_fit(monkeypatch, row_gib, count):
+    monkeypatch.setattr(train, "_time_and_memory", Mock(return_value={"peak_gib": row_gib}))
+    monkeypatch.setattr(train, "free_bytes", Mock(return_value=72 * 2**30))
+    assert train._micro_batches(Mock(), 64, torch.device("cuda")) == count
 
 
 @pytest.mark.parametrize("name", train.WORKLOADS)

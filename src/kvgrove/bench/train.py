@@ -1,5 +1,6 @@
 """Times training on groups of samples: finding the tree, attention, and a model's whole pass."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvgrove.bench.measure import Bench, require_same
 from kvgrove.blocks.arrays import Ids
 from kvgrove.runtime.backend import CPU
+from kvgrove.runtime.memory import free_bytes
 from kvgrove.runtime.timing import wall_time
 from kvgrove.training.sharing import share_prefixes
 from kvgrove.tree.attention import tree_attention
@@ -89,29 +91,46 @@ def time_attention(rows: Ids, bench: Bench, repeats: int) -> Figures:
 
 
 def time_pass(model: Any, rows: Ids, bench: Bench, repeats: int) -> Figures:
-    """The layers' forward and backward, with gradient checkpointing, no head and no optimizer."""
+    """The layers' forward and backward, with gradient checkpointing, no head and no optimizer.
+
+    Unpatched, rows that do not fit in memory together accumulate their gradients in micro-batches.
+    """
     backbone, ids = model.base_model.train(), torch.from_numpy(rows).to(bench.device)
     backbone.gradient_checkpointing_enable({"use_reentrant": False})
-    d_states = bench.randn(backbone.config.hidden_size).expand(*ids.shape, -1)
+    d_states = bench.randn(backbone.config.hidden_size)
     first = backbone.layers[0]  # whose gradient has passed through all the others
     values = (
         first.self_attn.v_proj if hasattr(first, "self_attn") else first.linear_attn.in_proj_qkv
     )
 
-    def run() -> None:
+    def run(*batches: Tensor) -> None:
         backbone.zero_grad(set_to_none=False)
-        backbone(ids, use_cache=False).last_hidden_state.backward(d_states)
+        for batch in batches:
+            d_out = d_states.expand(*batch.shape, -1)
+            backbone(batch, use_cache=False).last_hidden_state.backward(d_out)
 
-    def gradient() -> Tensor:
-        run()
+    def gradient(*batches: Tensor) -> Tensor:
+        run(*batches)
         found: Tensor = values.weight.grad.clone()
         return found
 
-    expected = gradient()
-    unpatched = _time_and_memory(run, bench.device, repeats)
+    batches = ids.chunk(_micro_batches(partial(run, ids[:1]), len(ids), bench.device))
+    expected = gradient(*batches)
+    unpatched = _time_and_memory(partial(run, *batches), bench.device, repeats)
     with share_prefixes(backbone):
-        require_same("share_prefixes", gradient(), expected, _ULPS["pass"] * _ulp(bench))
-        return {"kvgrove": _time_and_memory(run, bench.device, repeats), "unpatched": unpatched}
+        require_same("share_prefixes", gradient(ids), expected, _ULPS["pass"] * _ulp(bench))
+        ours = _time_and_memory(partial(run, ids), bench.device, repeats)
+    return {"kvgrove": ours, "unpatched": unpatched | {"micro_batches": len(batches)}}
+
+
+def _micro_batches(run_one_row: Callable[[], None], rows: int, device: torch.device) -> int:
+    """One if all rows fit, or else so many that each takes about half of the free memory."""
+    if device.type != "cuda":
+        return 1
+    run_one_row()  # which allocates the gradients
+    needed = rows * _time_and_memory(run_one_row, device, 1)["peak_gib"] * 2**30
+    share = needed / free_bytes(device)
+    return 1 if share < 0.9 else math.ceil(2 * share)
 
 
 def _time_and_memory(

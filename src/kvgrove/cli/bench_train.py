@@ -102,6 +102,8 @@ def _describe(figures: "Figures") -> str:
     pieces = []
     for name, own in figures.items():
         memory = f" and {own['peak_gib']:.1f} GiB" if "peak_gib" in own else ""
+        if (count := own.get("micro_batches", 1)) > 1:
+            memory += f" in {count} micro-batches"
         ratio = "" if name == "kvgrove" else f" ({own['ms'] / figures['kvgrove']['ms']:.2f}x)"
         pieces.append(f"{name} {own['ms']:,.1f} ms{memory}{ratio}")
     return ", ".join(pieces)
