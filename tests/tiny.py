@@ -138,6 +138,17 @@ def stir(model):
     return model
 
 
+class TokenShift(torch.nn.Module):
+    """It mixes tokens, but does nothing until its gate has been trained."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.gate * torch.nn.functional.pad(x, (0, 0, 1, -1))
+
+
 def byte_tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))

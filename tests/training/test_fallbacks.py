@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import kvgrove as kg
-from tests.tiny import random_tokens, stir, tiny
+from tests.tiny import TokenShift, random_tokens, stir, tiny
 from tests.training.batches import ROWS, logits_alone, logits_of, padded, padding_free
 
 IDS = torch.tensor([ROWS[0]] * 2)
@@ -264,6 +264,31 @@ def test_a_later_hook_is_checked_too(kind, hook, mode):
             with pytest.raises(ValueError, match=f"off by .* {hook.__name__} on layers.0.mlp"):
                 model(IDS)
     torch.testing.assert_close(model(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_of_zero_hides_nothing_from_the_check(dtype):
+    """The gate's gradient would be wrong from the first step."""
+    model, shift = tiny("llama"), TokenShift()
+    layer = model.model.layers[0]
+    layer.mlp, gate = torch.nn.Sequential(layer.mlp, shift), shift.gate
+    with pytest.raises(ValueError, match="its hidden states are off by"):
+        kg.share_prefixes(model.to(dtype))
+    assert shift.gate is gate
+    shift.forward = lambda x: x + shift.gate * x
+    kg.share_prefixes(model)
+    assert shift.gate is gate
+    assert gate == 0
+
+
+def test_but_one_that_fsdp_has_marked_gets_no_stand_in():
+    model, seen = tiny("llama"), set()
+    norm = model.model.norm
+    norm.gate = torch.nn.Parameter(torch.zeros(3))
+    norm.gate._fsdp_flattened = True
+    norm.register_forward_hook(lambda module, args, out: seen.add(id(module.gate)))
+    kg.share_prefixes(model)
+    assert seen == {id(norm.gate)}
 
 
 def test_a_later_forward_is_checked_too():

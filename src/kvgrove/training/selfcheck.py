@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvgrove.models.layers import inspect_forward
+from kvgrove.models.patches import added_code
 from kvgrove.models.rounding import ATTEMPTS, NOISE_FACTOR, nudge_embeddings
 from kvgrove.training.context import TreeContext
 from kvgrove.training.routing import run_unhooked
@@ -39,7 +40,8 @@ def check_backbone(backbone: Any, device: torch.device) -> None:
     """The inspection finds what no short trial would, such as a window that is only in the mask."""
     with _evaluating(backbone, device):
         inspect_forward(backbone, partial(run_unhooked, backbone), device)
-        _check_hidden_states(backbone, device)
+        with _without_zeros(backbone):
+            _check_hidden_states(backbone, device)
 
 
 def _check_hidden_states(backbone: Any, device: torch.device) -> None:
@@ -86,6 +88,34 @@ def _evaluating(backbone: Any, device: torch.device) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextmanager
+def _without_zeros(backbone: nn.Module) -> Iterator[None]:
+    """Added modules often start behind a weight of zero, which would hide what they do.
+
+    A random weight stands in for it meanwhile.
+    """
+    random, swapped = torch.Generator().manual_seed(0), []
+    try:
+        for module in backbone.modules() if added_code(backbone) else ():
+            for name, own in module._parameters.items():
+                if own is not None and _is_unmanaged(own) and own.numel() and not own.any():
+                    drawn = torch.randn(own.shape, generator=random, device="cpu")
+                    stand_in = nn.Parameter((drawn * own.shape[1:].numel() ** -0.5 / 2).to(own))
+                    swapped.append((module._parameters, name, own, stand_in))
+                    module._parameters[name] = stand_in
+        yield
+    finally:
+        for table, name, own, stand_in in swapped:
+            if table.get(name) is stand_in:  # unless FSDP has set it since
+                table[name] = own
+
+
+def _is_unmanaged(weight: Tensor) -> bool:
+    """FSDP and DeepSpeed mark their weights, and the first would keep a stand-in's values."""
+    is_plain = type(weight) is nn.Parameter and vars(weight).keys() <= {"_is_hf_initialized"}
+    return is_plain and weight.is_floating_point() and not weight.is_meta
 
 
 def _own(backbone: Any, ids: Tensor) -> Tensor:
