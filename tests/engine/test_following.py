@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import kvgrove as kg
-from tests.tiny import logprob_errors, random_tokens, sampled, stir, tiny
+from tests.tiny import TokenShift, logprob_errors, random_tokens, sampled, stir, tiny
 
 pytestmark = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 PROMPT = random_tokens(40)
@@ -251,6 +251,12 @@ def test_and_so_do_the_modules_that_it_calls(place):
     assert logprob_errors(model.eval(), results).max() < 2e-4
 
 
+def test_the_order_of_a_hooks_dict_is_followed(place):
+    model, scales = tiny("llama").to(place), {"first": 1.0, "second": 3.0}
+    layer(model).mlp.register_forward_hook(lambda m, args, out: out * next(iter(scales.values())))
+    assert_follows(model, lambda _: scales.update(first=scales.pop("first")))
+
+
 def test_a_hook_is_replaced_by_one_just_like_it(place):
     model = tiny("llama").to(place)
     llm, lists = kg.LLM(model, num_blocks=16), ([], [])
@@ -429,15 +435,6 @@ def test_a_change_that_cannot_be_followed_is_refused_until_it_is_undone(place):
             with pytest.raises(ValueError, match=r"off by .* running_sum on model\.layers\.0\.mlp"):
                 llm.generate(PROMPT)
     assert run(llm, model) == 0
-
-
-class TokenShift(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gate = nn.Parameter(torch.zeros(()))
-
-    def forward(self, x):
-        return x + self.gate * nn.functional.pad(x, (0, 0, 1, -1))
 
 
 @pytest.mark.parametrize("route", ["module", "hook"])

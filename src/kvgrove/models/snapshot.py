@@ -186,6 +186,8 @@ class _Walk:
                     plain[name] = member
                 else:
                     queue.append(((path, name), member))
+            if len(plain) > 1 and isinstance(value, dict):
+                own = own, hash(tuple(plain))  # two dicts are equal in any order
             self.entries.append((path, own, plain))
             if len(queue) > _MAX_VALUES:
                 self.entries, self.tensors = [(("too large",), object(), {})], []
