@@ -72,14 +72,14 @@ def for_mla(monkeypatch):
 
 
 def for_torchvision(monkeypatch):
-    """vLLM's models import processors that need it. The one that runs is a twin that uses PIL."""
+    """vLLM's models import processors that need it. The one that runs is another, which uses PIL."""
     for family, kind in (("gemma3", "image"), ("qwen2_vl", "image"), ("qwen3_vl", "video")):
         name = f"transformers.models.{family}.{kind}_processing_{family}"
         monkeypatch.setitem(sys.modules, name, MagicMock(__spec__=None))
 
 
 def for_gemma4_processor(monkeypatch):
-    """Without torchvision, images go to the twin that uses PIL. Videos get no processor."""
+    """Without torchvision, images go to the processor that uses PIL. Videos get no processor."""
     name = "transformers.models.gemma4.image_processing_gemma4"
     monkeypatch.setitem(sys.modules, name, image_processing_pil_gemma4)
     monkeypatch.setattr(AutoVideoProcessor, "from_pretrained", lambda *args, **kwargs: None)

@@ -10,14 +10,14 @@ import transformers
 
 from kvgrove.bench import processes
 from kvgrove.bench.generate import logprob_error, refuse_if_wrong
-from kvgrove.bench.runs import Driver, Job, Timing, sampled_logprobs
+from kvgrove.bench.runs import Driver, Setup, Timing, sampled_logprobs
 from kvgrove.bench.vllm import time_backend
 from kvgrove.engine import params
 from kvgrove.engine.async_llm import AsyncLLM
 from kvgrove.engine.llm import LLM
 from kvgrove.engine.model import context_length
 from kvgrove.engine.outputs import RequestOutput
-from kvgrove.models.loading import load, unwrap
+from kvgrove.models.loading import auto_class, load, unwrap
 from kvgrove.runtime.backend import resolve_device
 from kvgrove.runtime.extras import require
 
@@ -37,52 +37,46 @@ FEATURES: dict[str, dict[str, Any]] = {  # as arguments of `SamplingParams`
 
 
 def compare(
-    job: Job, features: Sequence[str], with_vllm: bool, at_random: bool
+    setup: Setup, features: Sequence[str], with_vllm: bool, at_random: bool
 ) -> Iterator[Timing]:
     """Plain runs, then those with each feature, then vLLM's. All have the same weights."""
     with tempfile.TemporaryDirectory() as folder:
         copy = folder if at_random and with_vllm else None
-        timings = processes.in_new_process(_time_ours, job, features, at_random, copy)
+        timings = processes.in_new_process(_time_ours, setup, features, at_random, copy)
         yield from timings
         if with_vllm:
-            job = job._replace(model=copy or job.model)
-            theirs = processes.in_new_process(time_backend, job, "auto", timings[0].greedy)
+            setup = setup._replace(model=copy or setup.model)
+            theirs = processes.in_new_process(time_backend, setup, "auto", timings[0].greedy)
             yield theirs._replace(name="vllm")
 
 
-def _random_model(job: Job) -> Any:
-    config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
+def _random_model(setup: Setup) -> Any:
+    config = transformers.AutoConfig.from_pretrained(setup.model, trust_remote_code=False)
     vars(config).pop("quantization_config", None)  # or vLLM would misread the copy
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        loader: Any = transformers.AutoModelForCausalLM
-    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        loader = transformers.AutoModelForImageTextToText
-    else:
-        raise ValueError(f"{config.model_type} is not a decoder")
     dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
-    torch.manual_seed(job.seed)
+    torch.manual_seed(setup.seed)
     with resolve_device(None):
-        model = loader.from_config(config, dtype=dtype).eval()
-    model.name_or_path = job.model  # where its tokenizer is: a text config does not know
+        model = auto_class(config, with_tower=False).from_config(config, dtype=dtype).eval()
+    model.name_or_path = setup.model  # where its tokenizer is: a text config does not know
     return model
 
 
 def _time_ours(
-    job: Job, features: Sequence[str], at_random: bool, copy: str | None
+    setup: Setup, features: Sequence[str], at_random: bool, copy: str | None
 ) -> list[Timing]:
-    source = _random_model(job) if at_random else job.model
+    source = _random_model(setup) if at_random else setup.model
     model, tokenizer, _ = load(source, "auto", None, None)
     if any("structured_outputs" in FEATURES[name] for name in features):
         require("llguidance", "JSON")
         if tokenizer is None:
-            raise ValueError(f"JSON needs a tokenizer, and {job.model} has none")
+            raise ValueError(f"JSON needs a tokenizer, and {setup.model} has none")
     if copy:
         for each in filter(None, (model, tokenizer)):
             each.save_pretrained(copy)
     config, timings = unwrap(model).config.get_text_config(), []
     for name in ("kvgrove", *features):
         llm = (_Blocking if name == "async" else LLM)(model, tokenizer=tokenizer)
-        driver = Driver(llm, params, job, config.vocab_size, context_length(config, None))
+        driver = Driver(llm, params, setup, config.vocab_size, context_length(config, None))
         sampling = FEATURES.get(name, {})
         results = driver.probe(**sampling)
         refuse_if_wrong(name, max(logprob_error(model, each) for each in results), model.dtype)

@@ -46,7 +46,7 @@ WORKLOADS = {
 _CHECK = Workload(80, 4, 21, 1, 8)
 
 
-class Job(NamedTuple):
+class Setup(NamedTuple):
     model: str
     options: Mapping[str, Any]  # of `vllm.LLM`
     workloads: Mapping[str, Workload]
@@ -64,11 +64,11 @@ class Timing(NamedTuple):
 class Driver:
     """Gives every engine the same prompts. `params` is the module with its `SamplingParams`."""
 
-    def __init__(self, llm: Any, params: Any, job: Job, vocab_size: int, context: int) -> None:
-        self._llm, self._params, self._job = llm, params, job
+    def __init__(self, llm: Any, params: Any, setup: Setup, vocab_size: int, context: int) -> None:
+        self._llm, self._params, self._setup = llm, params, setup
         self._ids = (_FIRST_ID, min(vocab_size, _LAST_ID))
         self.workloads = {
-            name: each for name, each in job.workloads.items() if each.row_tokens <= context
+            name: each for name, each in setup.workloads.items() if each.row_tokens <= context
         }
         if not self.workloads or _CHECK.row_tokens > context:
             raise ValueError(f"the model's context of {context:,} tokens is too short for that")
@@ -81,13 +81,13 @@ class Driver:
         workload = self.workloads[name]
         short = replace(workload, new_tokens=min(workload.new_tokens, _WARM_UP_TOKENS))
         self._run(short, 0, **sampling)
-        took = min(self._run(workload, 1 + n, **sampling)[0] for n in range(self._job.repeats))
-        self._job.say(f"{name}, {engine}: {took:.2f} s")
+        took = min(self._run(workload, 1 + n, **sampling)[0] for n in range(self._setup.repeats))
+        self._setup.say(f"{name}, {engine}: {took:.2f} s")
         return took
 
     def _run(self, workload: Workload, number: int, **sampling: Any) -> tuple[float, list[Any]]:
         """The seconds and the results, from an empty cache."""
-        rng = np.random.default_rng([self._job.seed, number])
+        rng = np.random.default_rng([self._setup.seed, number])
         shared = rng.integers(*self._ids, workload.shared_tokens).tolist()
         own = rng.integers(*self._ids, (workload.prompts, workload.own_tokens)).tolist()
         prompts = [{"prompt_token_ids": shared + each} for each in own]

@@ -7,13 +7,13 @@ from typing import Any
 
 from kvgrove.bench import processes
 from kvgrove.bench.generate import refuse_if_wrong
-from kvgrove.bench.runs import Driver, Greedy, Job, Timing, mean_difference, sampled_logprobs
+from kvgrove.bench.runs import Driver, Greedy, Setup, Timing, mean_difference, sampled_logprobs
 
 
-def compare(job: Job, baseline: str) -> tuple[Timing, Timing]:
+def compare(setup: Setup, baseline: str) -> tuple[Timing, Timing]:
     """kvgrove's timing, then the baseline's. It goes first, so that a refusal costs no time."""
-    ours = processes.in_new_process(time_backend, job, None, None)
-    return ours, processes.in_new_process(time_backend, job, baseline, ours.greedy)
+    ours = processes.in_new_process(time_backend, setup, None, None)
+    return ours, processes.in_new_process(time_backend, setup, baseline, ours.greedy)
 
 
 @contextmanager
@@ -37,16 +37,16 @@ def started(model: str, backend: str | None, options: Mapping[str, Any]) -> Iter
         llm.llm_engine.engine_core.shutdown()
 
 
-def time_backend(job: Job, backend: str | None, expected: Greedy | None) -> Timing:
+def time_backend(setup: Setup, backend: str | None, expected: Greedy | None) -> Timing:
     options: dict[str, Any] = {"max_model_len": -1}
-    if widths := [each.samples for each in job.workloads.values() if each.beams]:
+    if widths := [each.samples for each in setup.workloads.values() if each.beams]:
         options |= {"skip_tokenizer_init": False, "max_logprobs": 2 * max(widths)}
-    with started(job.model, backend, options | {**job.options}) as llm:
+    with started(setup.model, backend, options | {**setup.options}) as llm:
         from vllm import sampling_params
 
         config = llm.llm_engine.vllm_config
         model = config.model_config
-        driver = Driver(llm, sampling_params, job, model.get_vocab_size(), model.max_model_len)
+        driver = Driver(llm, sampling_params, setup, model.get_vocab_size(), model.max_model_len)
         greedy = [sampled_logprobs(result.outputs[0]) for result in driver.probe()]
         if expected is not None:
             refuse_if_wrong(f"kvgrove or {backend}", mean_difference(greedy, expected), model.dtype)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from kvgrove.bench import report
-from kvgrove.bench.runs import WORKLOADS, Job, Timing, Workload
+from kvgrove.bench.runs import WORKLOADS, Setup, Timing, Workload
 from kvgrove.cli import options, vllm_args
 from kvgrove.cli.terminal import say, show_table
 from kvgrove.runtime.extras import require
@@ -67,16 +67,16 @@ def bench_vllm(
 
     from kvgrove.bench.vllm import compare
 
-    job = Job(model, settings, _workloads(names), repeats, seed, say)
-    ours, theirs = compare(job, baseline)
+    setup = Setup(model, settings, _workloads(names), repeats, seed, say)
+    ours, theirs = compare(setup, baseline)
     figures, rows = {}, []
-    for name in _timed(job, ours, theirs):
+    for name in _timed(setup, ours, theirs):
         own, other = ours.seconds[name], theirs.seconds[name]
         figures[name] = {"seconds": own, "baseline_seconds": other, "speedup": other / own}
-        sizes = str(job.workloads[name])
+        sizes = str(setup.workloads[name])
         rows.append((name, sizes, f"{other:.2f}", f"{own:.2f}", f"{other / own:.2f}x"))
     show_table((*_HEADINGS, f"{baseline}, s", f"{ours.name}, s", "Speed-up"), rows)
-    _save(json_path, job, figures, baseline=baseline, vllm=version("vllm"))
+    _save(json_path, setup, figures, baseline=baseline, vllm=version("vllm"))
 
 
 def bench_llm(
@@ -105,51 +105,51 @@ def bench_llm(
 
     from kvgrove.bench.llm import compare
 
-    job = Job(model, settings, _workloads(names), repeats, seed, say)
+    setup = Setup(model, settings, _workloads(names), repeats, seed, say)
     timings: list[Timing] = []
     try:
-        timings.extend(compare(job, features or [], with_vllm, random_weights))
+        timings.extend(compare(setup, features or [], with_vllm, random_weights))
     finally:
         if timings:  # even if vLLM then failed
             peer = version("vllm") if with_vllm else None
-            _save(json_path, job, _show(job, timings), random_weights=random_weights, vllm=peer)
+            _save(json_path, setup, _show(setup, timings), random_weights=random_weights, vllm=peer)
 
 
 def _workloads(names: list[WorkloadName] | None) -> dict[str, Workload]:
     return {name: WORKLOADS[name] for name in names or _USUAL}
 
 
-def _show(job: Job, timings: list[Timing]) -> dict[str, Any]:
+def _show(setup: Setup, timings: list[Timing]) -> dict[str, Any]:
     """Prints a table of each run beside the first, and returns its figures."""
     figures, rows = {}, []
-    for name in _timed(job, timings[0]):
+    for name in _timed(setup, timings[0]):
         plain = timings[0].seconds[name]
         seconds = {each.name: each.seconds[name] for each in timings if name in each.seconds}
         figures[name] = {"seconds": seconds}
         for run, took in seconds.items():
             rows.append(
-                (name, str(job.workloads[name]), run, f"{took:.2f}", f"{took / plain:.2f}x")
+                (name, str(setup.workloads[name]), run, f"{took:.2f}", f"{took / plain:.2f}x")
             )
     show_table((*_HEADINGS, "Run", "Seconds", "Of kvgrove's"), rows)
     return figures
 
 
-def _timed(job: Job, *timings: Timing) -> list[str]:
+def _timed(setup: Setup, *timings: Timing) -> list[str]:
     """The workloads that all of them ran. The user is told of the rest."""
-    timed = [name for name in job.workloads if all(name in each.seconds for each in timings)]
-    for name, workload in job.workloads.items():
+    timed = [name for name in setup.workloads if all(name in each.seconds for each in timings)]
+    for name, workload in setup.workloads.items():
         if name not in timed:
             say(f"{name} is left out: it needs a context of {workload.row_tokens:,} tokens.")
     return timed
 
 
-def _save(path: Path | None, job: Job, figures: dict[str, Any], **settings: Any) -> None:
+def _save(path: Path | None, setup: Setup, figures: dict[str, Any], **settings: Any) -> None:
     from kvgrove.runtime.backend import resolve_device
     from kvgrove.runtime.timing import describe_machine
 
     if path:
-        settings |= {"model": job.model, "repeats": job.repeats, "seed": job.seed}
-        settings["vllm_args"] = job.options
-        settings["workloads"] = {name: asdict(job.workloads[name]) for name in figures}
+        settings |= {"model": setup.model, "repeats": setup.repeats, "seed": setup.seed}
+        settings["vllm_args"] = setup.options
+        settings["workloads"] = {name: asdict(setup.workloads[name]) for name in figures}
         machine = describe_machine(resolve_device(None))
         report.write_json(path, {"machine": machine, "settings": settings, "results": figures})

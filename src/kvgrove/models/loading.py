@@ -87,6 +87,17 @@ def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset().union(*lists)
 
 
+def auto_class(config: Any, with_tower: bool) -> Any:
+    """The class of transformers that builds this decoder, with its vision tower if that can run."""
+    transformers = require_transformers()
+    with_tower = with_tower and config.model_type in IMAGE_MODELS
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not with_tower:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise ValueError(f"{config.model_type} is not a decoder")
+
+
 def _read_dtype(dtype: DType) -> torch.dtype | None:
     if dtype == "auto":
         return None
@@ -134,14 +145,7 @@ def _from_pretrained(
             base = _from_pretrained(name, dtype, adapter.revision, with_tower)
             return apply_adapter(base, source, weights)
         config = transformers.AutoConfig.from_pretrained(source, **options)
-        with_tower = with_tower and config.model_type in IMAGE_MODELS
-        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not with_tower:
-            loader = transformers.AutoModelForCausalLM
-        elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            loader = transformers.AutoModelForImageTextToText
-        else:
-            raise ValueError(f"{config.model_type} is not a decoder")
-        model, report = loader.from_pretrained(
+        model, report = auto_class(config, with_tower).from_pretrained(
             source, dtype=dtype, output_loading_info=True, **options
         )
         if missing := report["missing_keys"]:  # transformers fills them with random numbers
