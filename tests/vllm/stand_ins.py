@@ -72,7 +72,7 @@ def for_mla(monkeypatch):
 
 
 def for_torchvision(monkeypatch):
-    """vLLM's models import processors that need it. The one that runs is another, which uses PIL."""
+    """vLLM's models import processors that need it. The one that runs uses PIL instead."""
     for family, kind in (("gemma3", "image"), ("qwen2_vl", "image"), ("qwen3_vl", "video")):
         name = f"transformers.models.{family}.{kind}_processing_{family}"
         monkeypatch.setitem(sys.modules, name, MagicMock(__spec__=None))
