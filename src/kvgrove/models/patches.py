@@ -79,12 +79,16 @@ def describe_patches(model: nn.Module) -> list[str]:
 
 def is_library(namespace: dict[str, Any]) -> bool:
     """Whether the Python module with these globals is installed code, and not the caller's own."""
-    return is_framework(namespace) or "-packages" in (namespace.get("__file__") or "")
+    return is_framework(namespace) or _is_installed(namespace)
 
 
 def is_framework(namespace: dict[str, Any]) -> bool:
-    """Whether it is of the few libraries that models are made of."""
-    return namespace.get("__name__", "").partition(".")[0] in _FRAMEWORKS
+    """Whether it is of the few libraries that models are made of.
+
+    `kernels` wraps functions of transformers, but is also a likely name for the caller's own.
+    """
+    package = namespace.get("__name__", "").partition(".")[0]
+    return package in _FRAMEWORKS or (package == "kernels" and _is_installed(namespace))
 
 
 def home_of(function: Any) -> dict[str, Any]:
@@ -117,6 +121,10 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
         except ValueError:
             continue
     return found
+
+
+def _is_installed(namespace: dict[str, Any]) -> bool:
+    return "-packages" in (namespace.get("__file__") or "")
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
