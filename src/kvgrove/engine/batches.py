@@ -1,4 +1,4 @@
-"""A call's prompts as a list, with a tokenizer's batch cut into rows without their padding."""
+"""A call's prompts or continuations as a list, with a tokenizer's batch cut into unpadded rows."""
 
 from collections.abc import Iterable, Mapping
 from itertools import compress, takewhile
@@ -21,7 +21,23 @@ def list_prompts(prompts: Any, pad: int | None, vision: Vision | None) -> list[A
     listed = as_list("prompts", prompts)
     if listed and (isinstance(listed[0], Integral) or is_message(listed[0])):
         return [listed]
-    _refuse_padding(listed, pad)
+    _refuse_padded_prompts(listed, pad)
+    return listed
+
+
+def list_continuations(continuations: Any, pad: int | None) -> list[Any]:
+    """A text, or a flat list of token ids, is one. A tokenizer's batch is cut into its rows."""
+    if is_encoded(continuations):
+        rows = [row["prompt_token_ids"] for row in encoded_rows(continuations, None)]
+        if continuations.get("attention_mask") is None:
+            _refuse_padded_continuations(rows, pad)
+        return [{"input_ids": row} for row in rows]
+    if isinstance(continuations, str | bytes | Mapping):
+        return [continuations]
+    listed = as_list("continuations", continuations)
+    if listed and isinstance(listed[0], Integral):
+        return [listed]
+    _refuse_padded_continuations(listed, pad)
     return listed
 
 
@@ -41,7 +57,7 @@ def encoded_rows(encoded: Any, vision: Vision | None, pad: int | None = None) ->
             raise ValueError("attention_mask must have the shape of input_ids")
         rows = [list(compress(*pair)) for pair in zip(rows, masks, strict=True)]
     else:
-        _refuse_padding(rows, pad)
+        _refuse_padded_prompts(rows, pad)
     pixels = {key: fields[key] for key in _IMAGE_KEYS if key in fields}
     shares = vision.split(rows, pixels) if vision and pixels else [pixels or None] * len(rows)
     return [
@@ -63,11 +79,16 @@ def _rows(name: str, values: Any) -> list[list[Any]]:
     return [listed] if is_flat else [as_list(f"a row of {name}", row) for row in listed]
 
 
-def _refuse_padding(prompts: list[Any], pad: int | None) -> None:
+def _equal_rows(values: list[Any]) -> list[Any]:
+    """Them as lists, if they are rows of one length, which padding would make them. Else none."""
+    rows = [row.tolist() if hasattr(row, "tolist") else row for row in values]
+    are_equal = all(isinstance(row, list | tuple) and len(row) == len(rows[0]) for row in rows)
+    return rows if are_equal else []
+
+
+def _refuse_padded_prompts(prompts: list[Any], pad: int | None) -> None:
     """The pad token is often the end token too, so without a mask no run of it can be dropped."""
-    rows = [row.tolist() if hasattr(row, "tolist") else row for row in prompts]
-    if not all(isinstance(row, list | tuple) and len(row) == len(rows[0]) for row in rows):
-        return
+    rows = _equal_rows(prompts)
     for side, step in (("begins", 1), ("ends", -1)):
         runs = [len(list(takewhile(lambda token: token == pad, row[::step]))) for row in rows]
         if len(set(runs)) > 1:
@@ -76,3 +97,17 @@ def _refuse_padding(prompts: list[Any], pad: int | None) -> None:
                 f"{pad}): pass the tokenizer's whole batch, with its attention_mask, or keep every "
                 f"token with {{'prompt_token_ids': ...}}"
             )
+
+
+def _refuse_padded_continuations(continuations: list[Any], pad: int | None) -> None:
+    """One pad token proves nothing: it is often the end token, with which a sample ends."""
+    if len(rows := _equal_rows(continuations)) < 2 or len(rows[0]) < 2:
+        return
+    for number, row in enumerate(rows):
+        for pair in (row[:2], row[-2:]):
+            if all(isinstance(token, Integral) and token == pad for token in pair):
+                raise ValueError(
+                    f"continuation {number}: it has what looks like padding (token {pad}): pass "
+                    f"input_ids with their attention_mask, or keep every token of a row with "
+                    f"{{'input_ids': row}}"
+                )

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from kvgrove.engine.batches import as_list, encoded_rows, is_encoded, list_prompts
+from kvgrove.engine.batches import list_continuations, list_prompts
 from kvgrove.engine.core import Engine
 from kvgrove.engine.params import BeamSearchParams, SamplingParams
 from kvgrove.engine.processors import Rules
@@ -79,7 +78,7 @@ class Intake:
     def to_score(
         self, prompts: Any, continuations: Any
     ) -> tuple[list[Prompt], list[list[Continuation]]]:
-        listed, groups = self.list_prompts(prompts), _one_or_many(continuations, self._pad)
+        listed, groups = self.list_prompts(prompts), list_continuations(continuations, self._pad)
         if len(listed) == 1 and len(groups) != 1:
             groups = [groups]
         if len(groups) != len(listed):
@@ -92,7 +91,7 @@ class Intake:
         for index, (given, group) in enumerate(zip(listed, groups, strict=True)):
             with naming(f"prompt {index}"):
                 read.append(prompt := self._reader.read(given))
-                if not (group := _one_or_many(group, self._pad)):
+                if not (group := list_continuations(group, self._pad)):
                     raise ValueError("it has no continuation, or an empty one")
             found.append([])
             for number, each in enumerate(group):
@@ -168,36 +167,3 @@ class Intake:
                     f"with its prompt it has {length:,} tokens, too many for a {what} of {room:,}"
                 )
         return continuation
-
-
-def _one_or_many(continuations: Any, pad: int | None) -> list[Any]:
-    """A text, or a flat list of token ids, is one. A tokenizer's batch is cut into its rows."""
-    if is_encoded(continuations):
-        rows = [row["prompt_token_ids"] for row in encoded_rows(continuations, None)]
-        if continuations.get("attention_mask") is None:
-            _refuse_padding(rows, pad)
-        return [{"input_ids": row} for row in rows]
-    if isinstance(continuations, str | bytes | Mapping):
-        return [continuations]
-    listed = as_list("continuations", continuations)
-    if listed and isinstance(listed[0], Integral):
-        return [listed]
-    _refuse_padding(listed, pad)
-    return listed
-
-
-def _refuse_padding(continuations: list[Any], pad: int | None) -> None:
-    """One pad token proves nothing: it is often the end token, with which a sample ends."""
-    rows = [row.tolist() if hasattr(row, "tolist") else row for row in continuations]
-    if len(rows) < 2 or not all(
-        isinstance(row, list | tuple) and len(row) == len(rows[0]) > 1 for row in rows
-    ):
-        return
-    for number, row in enumerate(rows):
-        for pair in (row[:2], row[-2:]):
-            if all(isinstance(token, Integral) and token == pad for token in pair):
-                raise ValueError(
-                    f"continuation {number}: it has what looks like padding (token {pad}): pass "
-                    f"input_ids with their attention_mask, or keep every token of a row with "
-                    f"{{'input_ids': row}}"
-                )
