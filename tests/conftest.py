@@ -2,7 +2,9 @@
 
 import gc
 import os
+import sys
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -45,6 +47,11 @@ def pytest_configure():
         from tests import interpreter
 
         interpreter.speed_up()
+    if find_spec("fla"):  # which transformers would use for the reference, rounding it to TF32
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "fla", None)
+            for family in ("olmo_hybrid", "qwen3_5", "qwen3_5_moe", "qwen3_next"):
+                import_module(f"transformers.models.{family}.modeling_{family}")
 
 
 def pytest_collection_modifyitems(items):

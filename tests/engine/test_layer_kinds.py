@@ -238,6 +238,21 @@ def test_states_are_close_in_bfloat16(place):
     assert logprob_errors(model, engine(model).generate(PROMPTS, PARAMS)).median() < 0.1
 
 
+@pytest.mark.gpu
+def test_a_model_whose_own_delta_rule_rounds_to_tf32_is_accepted(monkeypatch):
+    ops = pytest.importorskip("fla.ops.gated_delta_rule")
+
+    def rule(*args, g, beta, **_):
+        return ops.chunk_gated_delta_rule(*args, g=g, beta=beta, use_qk_l2norm_in_kernel=True)
+
+    model = build("qwen3_5_text").cuda()
+    with monkeypatch.context() as patch:
+        patch.setattr(f"{type(model).__module__}.torch_chunk_gated_delta_rule", rule)
+        kg.share_prefixes(model).remove()
+        results = engine(model).generate(PROMPTS, PARAMS)
+    assert logprob_errors(model, results).max() < 1e-4
+
+
 @pytest.mark.parametrize("family", ["gemma4_text", "gemma3n_text"])
 def test_a_layer_that_shares_kv_has_no_cache_of_its_own(family):
     own = engine(model_of(family), max_model_len=15)._engine.runner.cache

@@ -95,6 +95,10 @@ def has_mixers(model: Any) -> bool:
     return not _MIXER_TYPES.isdisjoint(_layer_types(model))
 
 
+def has_delta_rule(model: Any) -> bool:
+    return "linear_attention" in _layer_types(model)
+
+
 def inspect_forward(
     model: nn.Module, forward: Callable[..., Any], device: torch.device
 ) -> list[Spec]:

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from kvgrove.models.layers import has_delta_rule
 from kvgrove.models.patches import home_of, is_framework, registered_attention
 
 NOISE_FACTOR = 4  # an error of up to so many times that is rounding too
 ATTEMPTS = 3  # rounding may send a token to another expert, but not in each of them
 
 _LEAST_ROUNDING = 2**-20  # the kernels' own, in float32
+_TF32_ROUNDING = 2**-10
 
 
 def own_attention(model: Any) -> list[str | None]:
@@ -29,10 +31,12 @@ def own_attention(model: Any) -> list[str | None]:
 def nudge_embeddings(model: Any) -> RemovableHandle:
     """From now on, `model` moves each of its embeddings by up to one rounding."""
     random = torch.Generator().manual_seed(0)
+    # On a GPU, transformers may run the delta rule on Triton kernels, which multiply in TF32.
+    least = _TF32_ROUNDING if has_delta_rule(model) else 0
 
     def nudge(module: Any, args: Any, out: Tensor) -> Tensor:
         noise = 2 * torch.rand(out.shape, generator=random, device="cpu") - 1
-        factors = 1 + _rounding(out.device, out.dtype) * noise
+        factors = 1 + max(_rounding(out.device, out.dtype), least if out.is_cuda else 0) * noise
         return (out * factors.to(out.device)).to(out.dtype)
 
     hook: RemovableHandle = model.get_input_embeddings().register_forward_hook(nudge)
