@@ -100,6 +100,18 @@ def test_a_header_is_known_without_a_prompt_column(read):
     assert read("in.csv", ",prompt\n0,a") == [{"column 1": "0", "prompt": "a"}]
 
 
+@pytest.mark.parametrize("separator", ",;")
+@pytest.mark.parametrize("header", [["ID", "Question Text"], ["Item no", "Score (1-5)"]])
+def test_a_header_may_have_names_of_several_words(read, header, separator):
+    text = f"{separator.join(header)}\n1{separator}Why?"
+    assert read("-", text) == [dict(zip(header, ["1", "Why?"], strict=True))]
+
+
+def test_short_sentences_with_commas_are_no_table(read):
+    prompts = ["Hello there, my friend", "Well, why not"]
+    assert read("-", "\n".join(prompts)) == [{"prompt": each} for each in prompts]
+
+
 def test_a_table_under_a_title_is_not_text(read):
     assert read("-", "My prompts,\nid,prompt")[0].keys() == {"My prompts", "column 2"}
 

@@ -44,7 +44,7 @@ _JSON_START = re.compile(r'[\s\[]*\{\s*"|\s*\[\s*["\]]')
 _JSON_ROW = re.compile(r"""\s*(\{.*)?["'](prompt|messages)["']\s*:""")
 _PROMPT_COLUMN = re.compile(r'(?i)^"?prompt"?[,;\t]\S|[,;\t]"?prompt"?([,;\t]|$)')
 _FILLED = re.compile(r"\S")
-_COLUMN_NAME = re.compile(r"([a-z_][a-z0-9_.-]*)?")
+_COLUMN_NAME = re.compile(r"([a-z_][a-z0-9_.-]*( [\w()#%/-]+){0,3})?")
 _PROSE = re.compile(r"[.?!:](\s|$)|[^\t]{40}")
 _EXCEL_SEPARATOR = re.compile(r"sep=(.)\n")
 _NO_SEPARATOR = "\x1f"
