@@ -480,3 +480,13 @@ def test_other_threads_and_the_process_are_left_alone(place):
     assert seen == [(1, True)] * (2 if place == "cpu" else 4)
     kg.LLM(model, num_blocks=16)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_deleted_layer_is_named_until_the_config_agrees(place):
+    model = tiny("llama").to(place)
+    llm = kg.LLM(model, num_blocks=16)
+    del model.model.layers[-1]
+    with pytest.raises(ValueError, match=r"deleted while config\.num_hidden_layers"):
+        llm.generate(PROMPT)
+    model.config.num_hidden_layers -= 1
+    assert run(llm, model) == 0

@@ -140,7 +140,10 @@ def _check_counts(seen: "_Inspection", layer_types: list[str], num_layers: int) 
             "which a newer transformers may do"
         )
     if (count := counts[LayerSpec]) < (expected := num_layers - linear - conv):
-        raise ValueError(f"only {count} of its {expected} layers reach kvgrove's attention")
+        raise ValueError(
+            f"only {count} of its {expected} layers reach kvgrove's attention: the rest mix tokens "
+            f"in another way, or were deleted while config.num_hidden_layers still counts them"
+        )
 
 
 class _Inspection(TorchFunctionMode):
