@@ -68,7 +68,7 @@ def check_order(model: PagedModel, max_tokens: int, seed: int) -> None:
         usual = random.integers(size // 8, size // 2, len(ends))
         tokens = upload_array(np.concatenate([usual, ends]), model.device)
         expected = run(tokens)
-        with nudge_embeddings(unwrap(isolation.probe)):
+        with nudge_embeddings(unwrap(isolation.probe), own_mixers=False):
             (noise,) = _distance(run(tokens), expected)
         noise = noise.maximum(noise.nanmedian()).clamp(min=1e-30)
         (backwards,) = _distance(run(tokens.flip(0)).flip(1), expected) / noise

@@ -4,6 +4,7 @@ To learn that, the model is run again with its embeddings moved by one rounding.
 rounds differently too, as it does in other kernels.
 """
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -28,11 +29,13 @@ def own_attention(model: Any) -> list[str | None]:
     return ["eager", "sdpa"] if model._supports_sdpa else ["eager"]
 
 
-def nudge_embeddings(model: Any) -> RemovableHandle:
-    """From now on, `model` moves each of its embeddings by up to one rounding."""
+def nudge_embeddings(model: Any, own_mixers: bool = True) -> RemovableHandle:
+    """From now on, `model` moves each of its embeddings by up to one rounding.
+
+    If it runs its `own_mixers`, a delta rule may be flash-linear-attention's, which rounds to TF32.
+    """
     random = torch.Generator().manual_seed(0)
-    # On a GPU, transformers may run the delta rule on Triton kernels, which multiply in TF32.
-    least = _TF32_ROUNDING if has_delta_rule(model) else 0
+    least = _TF32_ROUNDING if own_mixers and has_delta_rule(model) and find_spec("fla") else 0
 
     def nudge(module: Any, args: Any, out: Tensor) -> Tensor:
         noise = 2 * torch.rand(out.shape, generator=random, device="cpu") - 1
