@@ -62,6 +62,21 @@ def test_any_padding(family, side):
     assert_shares(tiny(family), batch)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_text"])
+def test_a_row_that_overflows_leaves_the_others_as_they_were(family):
+    model, rows = tiny(family), [[7, 8, 9, 10], [7, 8, 9, 11, 12], [7, 8, 9, 13, 14], [15, 16]]
+    expected = logits_alone(model, rows[:1] + rows[2:])
+    with kg.share_prefixes(model) as handle, torch.no_grad():
+        embedding = model.get_input_embeddings()
+        embedding.weight = torch.nn.Parameter(
+            embedding.weight.index_fill(0, torch.tensor(11), torch.inf)
+        )
+        before, broken, after = logits_of(model, padded(rows)).split([4, 5, 7])
+    assert not handle.stats.fallbacks
+    assert broken[3:].isnan().all()
+    torch.testing.assert_close(torch.cat([before, after]), expected)
+
+
 def test_the_layers_see_each_distinct_token_once():
     model, seen = tiny("llama"), []
     kg.share_prefixes(model)

@@ -72,6 +72,19 @@ def test_each_head_size_with_its_own_tiles(device, dim):
     assert_as_exact_as_pytorch(tree, torch.bfloat16, dims=(dim, dim))
 
 
+@pytest.mark.parametrize("options", [{}, {"window": 21, "softcap": 1.5}])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_value_that_is_not_finite_reaches_only_the_tokens_that_see_it(device, options, value):
+    tree = kg.pack_tree([[1] * 9 + [2] * 30, [1] * 9 + [3] * 5, [4] * 80], device)
+    q, k, v, _ = operands(tree, torch.bfloat16, dims=(64, 64))
+    expected = kg.tree_attention(q, k, v, tree, **options)
+    v[tree.indices[0][12], :, 5] = k[tree.indices[1][-1]] = value
+    expected[tree.indices[0][12:][: options.get("window")]] = torch.nan
+    expected[tree.indices[1][-1]] = torch.nan
+    out = kg.tree_attention(q, k, v, tree, **options)
+    torch.testing.assert_close(out, expected, atol=2**-7, rtol=2**-7, equal_nan=True)  # a rounding
+
+
 def test_a_gpu_without_tma(device, small_tiles, monkeypatch):
     monkeypatch.setattr("kvgrove.tree.launch.describe_gpu", lambda _: Gpu(108, 164 * 1024, 80))
     assert_as_exact_as_pytorch(kg.pack_tree(random_rows(1), device), torch.float16, (4, 2))

@@ -90,8 +90,15 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     out, lse = _empty_results(q, k, v)
     with torch.autocast(q.device.type, enabled=False):
+        k, v = _move_nonfinite_to_k(k, v)
         _backend(q, v).forward(TreeArgs(q, k, v, sinks, links, scale, window, softcap), out, lse)
     return out, lse
+
+
+def _move_nonfinite_to_k(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """A mask stops a NaN in K. One in V would reach a whole tile of queries, as 0 x NaN is NaN."""
+    largest = torch.linalg.vector_norm(v, torch.inf, dim=2, keepdim=True)
+    return k + 0 * largest, v.nan_to_num(0, 0, 0)
 
 
 @_forward.register_fake
