@@ -13,29 +13,29 @@ from kvgrove.tree.layout import PARENTS, Layout
 
 
 class _Level(NamedTuple):
-    """The segments that have equally many segments above them."""
+    """The nodes that have equally many nodes above them."""
 
     rows: Rows
-    parents: Tensor  # of each segment, its parent's index in the level above
+    parents: Tensor  # of each node, its parent's index in the level above
 
 
 class TreeRecurrence:
-    """Cuts a tree at its forks into *segments*, each of which is a row to the recurrent kernels."""
+    """Cuts a tree at its forks into nodes, each of which is a row to the recurrent kernels."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._parents, self._device = layout.links[PARENTS].astype(np.int64), device
         is_fork = np.bincount(self._parents + 1)[self._parents + 1] > 1
         self._starts = np.flatnonzero(is_fork | (self._parents < 0))
         self._lengths = np.diff(self._starts, append=len(self._parents))
-        self._segments = Rows(self._lengths.tolist(), device)
+        self._nodes = Rows(self._lengths.tolist(), device)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         parents, ancestors = np.append(self._parents, -1), [self._starts]
         for _ in range(weight.shape[1] - 1):
             ancestors.insert(0, parents[ancestors[0]])
         before = upload_array(np.stack(ancestors, 1)[:, :-1].copy(), self._device)
-        initial = x[before].masked_fill(before[..., None] < 0, 0)  # [segments, width - 1, channels]
-        return causal_conv(x, weight, bias, self._segments, initial)[0]
+        initial = x[before].masked_fill(before[..., None] < 0, 0)  # [nodes, width - 1, channels]
+        return causal_conv(x, weight, bias, self._nodes, initial)[0]
 
     def delta_rule(self, *columns: Tensor) -> Tensor:
         """Of q, k, v, g and beta, a level at a time."""
@@ -55,8 +55,8 @@ class TreeRecurrence:
         """Also the tokens in the order of their levels, and the way back from that."""
         above = self._starts.searchsorted(self._parents[self._starts], "right") - 1
         depths = np.full(len(above) + 1, -1)
-        for segment, parent in enumerate(above):
-            depths[segment] = depths[parent] + 1
+        for node, parent in enumerate(above):
+            depths[node] = depths[parent] + 1
         levels, members = [], np.empty(0, np.int64)
         for depth in range(depths.max() + 1):
             higher, members = members, np.flatnonzero(depths == depth)
