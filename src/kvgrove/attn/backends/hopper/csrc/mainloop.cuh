@@ -116,22 +116,23 @@ struct Mainloop {
   __forceinline__ void run_pairs(int pairs) {
     Acc scores[2];
     Probs probs[2];
-    bool k_is_full = false, v_is_full = false;  // tested a step early, to hide how long that takes
+    bool k_is_full = false;  // tested a step early, to hide how long that takes
     auto step = [&](int now, bool has_last, bool has_next) {
       Stage last = stage.plus(-1), next = stage.plus(1);
       if (has_next) next.wait_full(K, k_is_full), issue_qk(scores[!now], next);
-      if (has_last) last.wait_full(V, v_is_full), issue_pv(probs[!now], last);
-      k_is_full = stage.plus(2).is_full(K), v_is_full = stage.is_full(V);
+      if (has_last) issue_pv(probs[!now], last);
+      // Not needed until the next step. But its branch keeps the exponentials behind the MMAs.
+      stage.wait_full(V);
+      k_is_full = stage.plus(2).is_full(K);
       Logits ready = logits(scores[now], TileMask());
       if (!has_last) state.raise_max(ready);
       state.exponentiate(probs[now], ready);
-      // Never true, but without a branch ptxas would move the wait above the exponentials.
-      if (__any_sync(FULL_MASK, state.pending[0] + state.pending[1] < 0)) __nanosleep(0);
+      bool overshot = state.overshot();
+      if (overshot) __nanosleep(0);  // without a branch, ptxas would wait before the exponentials
       has_next ? finish(scores[!now]) : finish();
       if (has_next) next.release(K);
       if (has_last) last.release(V);
-      if (has_last && state.overshot())
-        state.raise_max(ready), state.exponentiate(probs[now], ready);
+      if (has_last && overshot) state.raise_max(ready), state.exponentiate(probs[now], ready);
       state.accept();
       if (has_next) stage = next;
     };
@@ -141,9 +142,8 @@ struct Mainloop {
     finish(scores[0]);
     stage.release(K);
     step(0, false, true);
-    for (int pair = 1; pair < pairs; ++pair) step(1, true, true), step(0, true, true);
+    while (--pairs) step(1, true, true), step(0, true, true);
     step(1, true, false);
-    stage.wait_full(V, v_is_full);
     issue_pv(probs[1], stage);
     finish();
     stage.release(V);
