@@ -109,6 +109,22 @@ def test_a_long_shared_prefix_is_split_on_the_device_and_still_read_once(kernels
     assert_same(scene.check(plan), scene.run())
 
 
+def test_rows_with_a_short_prefix_are_spread_over_the_workers_without_a_merge(kernels):
+    scene = make_scene(*samples(64, [100] * 8), 1, kernels, BASE)
+    plan = scene.plan(on_device=True)
+    most, prefix_reads = min(unwrap(plan).layout.workers, 8), (plan.stats.loaded - 8 * 100) / 64
+    assert 1 <= most / 2 < prefix_reads <= most
+    assert not is_split(plan)
+    assert_same(scene.check(plan), scene.run())
+
+
+def test_rows_that_share_nothing_do_not_hide_a_long_prefix_from_the_device(kernels):
+    rows, lengths = samples(2048, [1] * 6)
+    unshared = [[200 + row] for row in range(26)]
+    scene = make_scene(rows + unshared, lengths + [1] * 26, 1, kernels, BASE)
+    assert scene.plan(on_device=True).stats.loaded == 2048 + 32
+
+
 def test_prefilled_in_chunks_or_decoded(device):
     whole = make_scene([range(20)], [270], [30], device, BASE)
     out, lse = whole.run()

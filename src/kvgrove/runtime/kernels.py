@@ -39,7 +39,7 @@ def griddep_wait(PDL: tl.constexpr) -> None:
     """Programmatic dependent launch: wait for the previous kernel, and let the next one start.
 
     From Hopper on, a kernel can start while the one before it finishes. Until this call it may
-    write nothing, and read only what is older than that one, as attention does its plan.
+    write only what that one never uses, and read only what is older, as attention does its plan.
     """
     if PDL:
         gdc_wait()

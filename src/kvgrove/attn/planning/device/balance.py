@@ -24,6 +24,7 @@ def balance_q_tiles(
     C: tl.constexpr,
 ) -> None:
     """One warp works out one candidate's schedule, and predicts its time."""
+    # `write_kv_tiles` starts at this call, and relies on its having waited for the kernel before.
     candidate, rows = tl.program_id(0), scratch.begin(batch_ptr, C)
     total = tl.load(batch_ptr + scratch.BATCH_Q_TILES).to(tl.int32)
     work = tl.load(batch_ptr + scratch.BATCH_WORK)

@@ -161,17 +161,19 @@ def scatter_rows(
     own_key = tl.load(at(rows, scratch.GIVEN_RANK, own)) * count + own
     if own >= count:
         return
-    index, first_query, last_key = 0, 0, -1
+    earlier = tl.full([CHUNK], 0, tl.int32)
+    earlier_queries, last_keys = tl.zeros_like(earlier), tl.zeros_like(earlier)
     for base in range(0, count, CHUNK):
         other = base + tl.arange(0, CHUNK)
         key = read(rows, scratch.GIVEN_RANK, other, other < count) * count + other
         their_queries = read(rows, scratch.GIVEN_QUERIES, other, other < count)
         before = (key < own_key) & (other < count)
-        index += tl.sum(before.to(tl.int32))
-        first_query += tl.sum(tl.where(before, their_queries, 0))
-        last_key = tl.maximum(last_key, tl.max(tl.where(before, key, -1)))
+        earlier += before.to(tl.int32)
+        earlier_queries += tl.where(before, their_queries, 0)
+        last_keys = tl.maximum(last_keys, tl.where(before, key, 0))
 
-    previous = tl.maximum(last_key, 0) % count
+    index, first_query = tl.sum(earlier), tl.sum(earlier_queries)
+    previous = tl.max(last_keys) % count
     previous_start = tl.load(at(rows, scratch.GIVEN_START, previous))
     common_start = tl.maximum(start, previous_start)
     shared = tl.minimum(length, read(rows, scratch.GIVEN_LENGTH, previous, index > 0))

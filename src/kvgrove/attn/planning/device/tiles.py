@@ -1,14 +1,13 @@
-"""Cuts the sorted rows into row tiles and query tiles, as `host/tiles.py` does."""
+"""Cuts the sorted rows into row tiles and query tiles, by the rule of `host/tiles.py`."""
 
 import triton
 import triton.language as tl
 
 from kvgrove.attn.plan import fields
 from kvgrove.attn.planning.device import scratch
-from kvgrove.attn.planning.device.scratch import CHUNK, at, pick, planning_kernel, read, search
+from kvgrove.attn.planning.device.scratch import CHUNK, at, planning_kernel, read, search
 
-_MOST_CHARGE = tl.constexpr(2**16)  # for one cut, so that all of them add up within int32
-_UNREACHED = tl.constexpr(2**30)
+_UNREACHED = tl.constexpr(3 * 2**29)
 _UNROLL = tl.constexpr(8)
 
 
@@ -23,7 +22,7 @@ def cut_row_tiles(
     rows, count = (rows_ptr, room), scratch.begin(batch_ptr, C)
     _find_best_starts(rows, count, C)
     tl.debug_barrier()
-    _mark_row_tiles(rows, count)
+    _mark_row_tiles(rows, count, C)
 
 
 @planning_kernel
@@ -59,33 +58,65 @@ def _spread(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _find_best_starts(rows: tl.tuple, count: tl.tensor, C: tl.constexpr) -> None:
-    """`cut_row_tiles` in registers: each row is tried as the start for the later rows that fit."""
-    offset = tl.arange(0, C.padded_queries)
-    # The least cost so far for each row of this chunk, and its start. `far` is the next chunk.
-    near = tl.full([C.padded_queries], _UNREACHED, tl.int32), offset
-    cost = offset * 0  # of the best cuts up to the current row, the one before it included
+    """`cut_row_tiles` in registers: each row is tried as the start for the later rows that fit.
+
+    A start's key is the cost of the best cuts up to it, times UNIT, plus how far it lies before the
+    chunk's last row. So one minimum finds the cheapest start, and the latest of those.
+    """
+    WIDTH: tl.constexpr = C.padded_queries  # of a chunk
+    UNIT: tl.constexpr = 2 * WIDTH
+    # Longer prefixes all count as this many KV tiles, 4,096 or more, to keep a chunk within int32.
+    MOST_REUSED: tl.constexpr = 2**27 // (WIDTH * UNIT)
+    offset = tl.arange(0, WIDTH)
+    near = tl.full([WIDTH], _UNREACHED, tl.int32)  # each row's least key so far
+    key = tl.full([WIDTH], WIDTH - 1, tl.int32)  # the current row's
     ahead = _read_cuts(rows, offset, count, C)
-    # Rows that share nothing go together, a worker's share at a time, if tiles can be split later.
     share = tl.cdiv(tl.load(at(rows, scratch.ROW_FIRST_QUERY, count)), C.workers)
-    together = 1 if C.deterministic else tl.minimum(tl.maximum(share, 1), C.queries_per_tile)
-    for base in range(0, count, C.padded_queries):
+    share = tl.minimum(tl.maximum(share, 1), C.queries_per_tile)
+    # Rows that share nothing go together, a worker's share at a time, if tiles can be split later.
+    together = 1 if C.deterministic else share
+    limit = _row_tile_limit(rows, count, share, C) if C.deterministic else C.queries_per_tile
+    for base in range(0, count, WIDTH):
         row = base + offset
         firsts, near_ends, far_ends, reuse_start, reuse_stop = ahead
-        ahead = _read_cuts(rows, row + C.padded_queries, count, C)
-        charges = 4 * tl.minimum(reuse_stop - reuse_start, _MOST_CHARGE)
+        ahead = _read_cuts(rows, row + WIDTH, count, C)
+        charges = 4 * tl.minimum(reuse_stop - reuse_start, MOST_REUSED)
         charges += tl.where((row + 1) % together == 0, -1, 1)
-        far = tl.full([C.padded_queries], _UNREACHED, tl.int32), offset
-        for first in range(0, tl.minimum(C.padded_queries, count - base), _UNROLL):
+        charges = charges * UNIT + (UNIT - 2 - offset) % WIDTH
+        far = tl.full([WIDTH], _UNREACHED, tl.int32)  # as `near`, for the next chunk
+        for first in range(0, tl.minimum(WIDTH, count - base), _UNROLL):
             for step in tl.static_range(_UNROLL):
                 index = first + step
-                most = _spread(firsts + C.queries_per_tile, index)
+                most = _spread(firsts + limit, index)
                 fits = (offset == index) | ((offset > index) & (near_ends <= most))
-                earlier = _spread(near[0], index)  # before the update, so as not to wait for it
-                near = _keep_best(near, fits, cost, base + index)
-                far = _keep_best(far, (offset < index) & (far_ends <= most), cost, base + index)
-                cost = tl.minimum(earlier, cost) + _spread(charges, index)
-        tl.store(at(rows, scratch.ROW_BEST_START, row), near[1], mask=row < count)
-        near = far
+                earlier = _spread(near, index)  # before the update, so as not to wait for it
+                near = tl.where(fits, tl.minimum(near, key), near)
+                far = tl.where((offset < index) & (far_ends <= most), tl.minimum(far, key), far)
+                key = (tl.minimum(earlier, key) & -UNIT) + _spread(charges, index)
+        best = base + WIDTH - 1 - (near & UNIT - 1)
+        tl.store(at(rows, scratch.ROW_BEST_START, row), best, mask=row < count)
+        near, key = far + WIDTH - (key & -UNIT), key & UNIT - 1
+
+
+@triton.jit
+def _row_tile_limit(
+    rows: tl.tuple, count: tl.tensor, share: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The most queries in a deterministic row tile: too few full ones would leave workers idle.
+
+    Tiles of a worker's `share` each repeat a prefix. Full ones must be split into segments, which
+    costs each row half a segment of what it shares, and the merge as long as a whole segment.
+    """
+    limit = C.queries_per_tile
+    if share < C.queries_per_tile:
+        prefixes = tl.full([CHUNK], 0, tl.int32)
+        for base in range(0, count, CHUNK):
+            row = base + tl.arange(0, CHUNK)
+            prefixes = tl.maximum(prefixes, read(rows, scratch.ROW_REPEATED, row, row < count))
+        repeating = tl.max(prefixes) * (1 - share / C.queries_per_tile)
+        splitting = (count / (2 * C.workers) + 1) * C.segment_tokens
+        limit = tl.where(repeating < splitting, share, limit)
+    return limit
 
 
 @triton.jit
@@ -102,29 +133,14 @@ def _read_cuts(rows: tl.tuple, row: tl.tensor, count: tl.tensor, C: tl.constexpr
 
 
 @triton.jit
-def _keep_best(best: tl.tuple, fits: tl.tensor, cost: tl.tensor, start: tl.tensor) -> tl.tuple:
-    taken = fits & (cost <= best[0])
-    return tl.where(taken, cost, best[0]), tl.where(taken, start, best[1])
-
-
-@triton.jit
-def _mark_row_tiles(rows: tl.tuple, count: tl.tensor) -> None:
+def _mark_row_tiles(rows: tl.tuple, stop: tl.tensor, C: tl.constexpr) -> None:
     """Follow the best starts back from the last row, and tell each row its row tile."""
-    start, stop = count, count  # of the tile that holds the first row of the chunk after this one
-    for done in range(0, count, CHUNK):
-        base = tl.maximum(count - done - CHUNK, 0)
-        row = base + tl.arange(0, CHUNK)
-        valid = row < count - done
-        best = read(rows, scratch.ROW_BEST_START, row, valid)
-        starts, stops = row * 0 + start, row * 0 + stop
-        while start > base:
-            earlier = row < start
-            stops = tl.where(earlier, start, stops)
-            start = pick(best, row == start - 1)
-            starts = tl.where(earlier, start, starts)
-        stop = pick(stops, row == base)
-        tl.store(at(rows, scratch.ROW_TILE_START, row), starts, mask=valid)
-        tl.store(at(rows, scratch.ROW_TILE_STOP, row), stops, mask=valid)
+    while stop > 0:
+        start = tl.load(at(rows, scratch.ROW_BEST_START, stop - 1))
+        row = start + tl.arange(0, C.padded_queries)
+        tl.store(at(rows, scratch.ROW_TILE_START, row), start, mask=row < stop)
+        tl.store(at(rows, scratch.ROW_TILE_STOP, row), stop, mask=row < stop)
+        stop = start
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from kvgrove.attn.plan import fields
 from kvgrove.attn.planning.device import scratch
@@ -22,8 +23,25 @@ def write_kv_tiles(
     kv_tiles_at: tl.int32,
     C: tl.constexpr,
 ) -> None:
-    """A few CTAs write the KV tiles that one row does not reuse from the row before it."""
-    rows, row, count = (rows_ptr, room), tl.program_id(0), scratch.begin(batch_ptr, C)
+    """A few CTAs write the KV tiles that one row does not reuse from the row before it.
+
+    Outside deterministic mode they need nothing from the kernel just before, and run beside it.
+    That kernel lets them start only once all earlier ones have ended. One CTA waits for it before
+    ending, since the next kernel waits only for this one.
+    """
+    griddep_wait(C.overlap and C.deterministic)
+    if C.overlap:
+        gdc_launch_dependents()
+    _write_row(batch_ptr, (rows_ptr, room), plan_ptr + kv_tiles_at, C)
+    if tl.program_id(0) + tl.program_id(1) == 0:
+        griddep_wait(C.overlap)
+
+
+@triton.jit
+def _write_row(
+    batch_ptr: tl.tensor, rows: tl.tuple, kv_tiles_ptr: tl.tensor, C: tl.constexpr
+) -> None:
+    row, count = tl.program_id(0), tl.load(batch_ptr + scratch.BATCH_ROWS)
     table_ptr, row_stride = scratch.block_table(batch_ptr)
     blocks = table_ptr + tl.load(at(rows, scratch.ROW_SOURCE, row)) * row_stride
     start = tl.load(at(rows, scratch.ROW_START, row))
@@ -61,7 +79,7 @@ def write_kv_tiles(
         token = position[:, None] + fragment * C.fragment_tokens
         token = tl.minimum(tl.maximum(token, start), length - 1)
         ids = tl.load(blocks + token // C.block_size, mask=valid[:, None])
-        entry = plan_ptr + kv_tiles_at + (first_kv_tile + index) * C.kv_tile_width
+        entry = kv_tiles_ptr + (first_kv_tile + index) * C.kv_tile_width
         tl.store(entry + fields.KV_TILE_MASK, mask, mask=valid)
         tl.store(entry + fields.KV_TILE_POSITION, position, mask=valid)
         tl.store(entry[:, None] + fields.KV_TILE_BLOCKS + fragment, ids, mask=valid[:, None])
