@@ -12,7 +12,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from kvgrove.integrations.vllm import register, support
 from kvgrove.integrations.vllm.backend import KvgroveBackend
-from tests.vllm.engines import engine
+from tests.vllm.engines import engine, generate, notes
 from tests.vllm.models import save_model
 from tests.vllm.worker import select_as_on_a_gpu
 
@@ -38,6 +38,19 @@ print(*sorted(name for name in sys.modules if name.startswith("kvgrove")))
         "CUSTOM KVGROVE KVGROVE_MLA",
         "kvgrove kvgrove.integrations kvgrove.integrations.vllm",
     } <= set(lines)
+
+
+@pytest.mark.parametrize(("block_size", "shared"), [(None, 96), (64, 64)])
+def test_samples_share_blocks_of_32_unless_another_size_is_asked_for(block_size, shared, tmp_path):
+    with engine(save_model("plain", tmp_path), block_size=block_size) as llm:
+        generate(llm, [list(range(10, 110))], 2, n=2, temperature=1)
+        assert max(note["tokens_saved"] for note in notes(llm)) == shared
+
+
+@pytest.mark.parametrize("backend", [KVGROVE, MLA])
+def test_a_default_block_size_is_only_ever_lowered(backend):
+    preferred = backend.get_class().get_preferred_block_size
+    assert [preferred(default) for default in (16, 64)] == [16, 32]
 
 
 def test_another_custom_backend_keeps_its_place():

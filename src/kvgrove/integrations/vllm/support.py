@@ -25,6 +25,9 @@ from kvgrove.runtime.checks import FLOAT_DTYPES
 logger = init_logger("vllm.kvgrove")  # vLLM prints only the loggers below its own
 
 _TABLE_ALIGNMENT = 128  # a row of vLLM's block tables holds a multiple of so many tokens
+# Each sample computes its prompt's last block again, and keeps its own. So small blocks share more,
+# down to one KV tile. But vLLM hashes every block of every sample, on the host.
+_PREFERRED_BLOCK_SIZE = 32
 
 
 class CommonBackend(AttentionBackend):
@@ -35,6 +38,10 @@ class CommonBackend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(16)]
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return min(default_block_size, _PREFERRED_BLOCK_SIZE)
 
     @classmethod
     def supports_compute_capability(cls, capability: DeviceCapability) -> bool:

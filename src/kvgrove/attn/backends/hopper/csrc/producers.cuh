@@ -45,17 +45,17 @@ struct PageFragments {
 };
 
 // Most keys are read once, and should not push Q, the plan and the code out of L2. But if all of a
-// large query tile sees them, other query tiles are likely to.
-inline u64 cache_hint(const WorkItem& item, KvTile tile) {
+// large query tile sees them, later work items are likely to.
+inline bool is_read_again(const WorkItem& item, KvTile tile) {
   bool large = item.stop > 1 && item.stop * HEADS_PER_CTA > BLOCK_M / 2;
-  return large && tile.first() == 0 && tile.last() >= item.stop ? EVICT_NORMAL : EVICT_FIRST;
+  return large && tile.first() == 0 && tile.last() >= item.stop;
 }
 
 // Each lane looks up one iteration, so the warp waits for the plan once in 32 iterations.
 template <int CACHE, int FIRST, int CHUNKS>
 inline void run_producer(const Arguments& a, const TensorMap& map) {
   Stage stage;
-  bool started = false;
+  bool started = false, streams = has_one_item(a);  // then all who share a key read it at once
   prefetch_tensormap(map);
   for_each_item(a, [&](const WorkItem& item) {
     for (int first = 0; first < item.iterations() || !started; first += 32) {
@@ -73,9 +73,10 @@ inline void run_producer(const Arguments& a, const TensorMap& map) {
 #pragma unroll 1
       for (int i = 0; i < count; ++i, stage.advance()) {
         PageFragments pages = per_lane.from_lane(i);
-        u64 hint = cache_hint(item, pages.iteration.tiles[0]);
+        bool keep = !streams && is_read_again(item, pages.iteration.tiles[0]);
+        u64 hint = keep ? EVICT_NORMAL : EVICT_FIRST;
         stage.wait_empty(CACHE);
-        if (IN_FLIGHT < STAGES && hint == EVICT_FIRST) stage.plus(-IN_FLIGHT).wait_landed(CACHE);
+        if (IN_FLIGHT < STAGES && !keep) stage.plus(-IN_FLIGHT).wait_landed(CACHE);
         if (!elect_one()) continue;
         stage.tma_done(CACHE).arrive_expect_tx((CHUNKS + BOX_CHUNKS - 1) / BOX_CHUNKS *
                                                CHUNK_BYTES);

@@ -110,6 +110,16 @@ struct Iteration {
   }
 };
 
+inline const int* item_entry(const Arguments& a, int index) {
+  return a.plan + HEADER_WIDTH + index * ITEM_WIDTH;
+}
+
+inline int first_item() { return blockIdx.x / CTAS_PER_ITEM; }
+
+inline bool has_one_item(const Arguments& a) {
+  return __ldg(item_entry(a, first_item()) + ITEM_NEXT) < 0;
+}
+
 // Calls `run` on each item of the CTA's work list. `run` returns whether a result is not finite.
 //
 // Queries share an MMA, so one's NaN can reach the others. Such an item is retried as `scrub.cuh`
@@ -117,11 +127,11 @@ struct Iteration {
 // only after every 32 items, so that loads can run ahead, and then go back over those.
 template <class Run>
 __forceinline__ void for_each_item(const Arguments& a, Run run) {
-  int index = blockIdx.x / CTAS_PER_ITEM, first = index;
+  int index = first_item(), first = index;
   u32 nonfinite = 0;  // a bit for each item
   for (u32 retry = false; index >= 0;) {
     for (u32 bit = 1; bit && index >= 0; bit <<= 1) {
-      const int* entry = a.plan + HEADER_WIDTH + index * ITEM_WIDTH;
+      const int* entry = item_entry(a, index);
       WorkItem item(a, entry, retry, nonfinite & bit);
       bool is_due =
           retry ? bar_sync_or(BAR_CTA, THREADS, item.was_nonfinite) : item.start < item.stop;
