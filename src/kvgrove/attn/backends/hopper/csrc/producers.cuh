@@ -55,7 +55,8 @@ inline bool is_read_again(const WorkItem& item, KvTile tile) {
 template <int CACHE, int FIRST, int CHUNKS>
 inline void run_producer(const Arguments& a, const TensorMap& map) {
   Stage stage;
-  bool started = false, streams = has_one_item(a);  // then all who share a key read it at once
+  bool started = false;
+  bool streams = has_one_item(a);  // no later item will read a key again
   prefetch_tensormap(map);
   for_each_item(a, [&](const WorkItem& item) {
     for (int first = 0; first < item.iterations() || !started; first += 32) {
