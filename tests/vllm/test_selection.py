@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -40,17 +41,27 @@ print(*sorted(name for name in sys.modules if name.startswith("kvgrove")))
     } <= set(lines)
 
 
-@pytest.mark.parametrize(("block_size", "shared"), [(None, 96), (64, 64)])
-def test_samples_share_blocks_of_32_unless_another_size_is_asked_for(block_size, shared, tmp_path):
+@pytest.mark.parametrize(
+    ("large", "block_size", "shared"), [(True, None, 224), (True, 64, 192), (False, None, 128)]
+)
+def test_a_large_models_samples_share_blocks_of_32_unless_another_size_is_asked_for(
+    large, block_size, shared, tmp_path, monkeypatch
+):
+    """On a CPU, vLLM's own blocks have 128 tokens."""
+    if large:
+        monkeypatch.setattr(support, "_LARGE_HIDDEN_SIZE", 1)
     with engine(save_model("plain", tmp_path), block_size=block_size) as llm:
-        generate(llm, [list(range(10, 110))], 2, n=2, temperature=1)
+        generate(llm, [list(range(10, 240))], 2, n=2, temperature=1)
         assert max(note["tokens_saved"] for note in notes(llm)) == shared
 
 
 @pytest.mark.parametrize("backend", [KVGROVE, MLA])
-def test_a_default_block_size_is_only_ever_lowered(backend):
+@pytest.mark.parametrize(("hidden_size", "sizes"), [(1536, [16, 64]), (4096, [16, 32])])
+def test_a_default_block_size_is_only_ever_lowered(backend, hidden_size, sizes, monkeypatch):
+    config = SimpleNamespace(model_config=SimpleNamespace(get_hidden_size=lambda: hidden_size))
+    monkeypatch.setattr(support, "get_current_vllm_config_or_none", lambda: config)
     preferred = backend.get_class().get_preferred_block_size
-    assert [preferred(default) for default in (16, 64)] == [16, 32]
+    assert [preferred(default) for default in (16, 64)] == sizes
 
 
 def test_another_custom_backend_keeps_its_place():

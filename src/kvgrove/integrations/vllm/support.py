@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
@@ -26,8 +26,10 @@ logger = init_logger("vllm.kvgrove")  # vLLM prints only the loggers below its o
 
 _TABLE_ALIGNMENT = 128  # a row of vLLM's block tables holds a multiple of so many tokens
 # Each sample computes its prompt's last block again, and keeps its own. So small blocks share more,
-# down to one KV tile. But vLLM hashes every block of every sample, on the host.
-_PREFERRED_BLOCK_SIZE = 32
+# down to one KV tile. But vLLM hashes every block of every sample, on the host, and a small model
+# waits for the host more than for the GPU.
+_SMALL_BLOCK_SIZE = 32
+_LARGE_HIDDEN_SIZE = 4096
 
 
 class CommonBackend(AttentionBackend):
@@ -41,7 +43,11 @@ class CommonBackend(AttentionBackend):
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return min(default_block_size, _PREFERRED_BLOCK_SIZE)
+        """It follows from the model alone, so that instances which exchange blocks agree."""
+        model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+        if model and model.get_hidden_size() >= _LARGE_HIDDEN_SIZE:
+            return min(default_block_size, _SMALL_BLOCK_SIZE)
+        return default_block_size
 
     @classmethod
     def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
