@@ -14,7 +14,7 @@ from kvgrove.runtime import gpu as gpus
 from tests.attn.scenes import Model, make_scene, samples
 from tests.attn.strategies import ragged_batches
 
-SERVED = {"max_rows": 1024, "max_query_tokens": 8192, "graph_tokens": 512, "mla": False}
+SERVED = {"max_rows": 1024, "max_query_tokens": 8192, "graph_tokens": 512}
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def planner_for(scene, **changes):
         "graph_tokens": len(scene.q),
     }
     settings = limits | scene.model.planning() | changes
-    return BoundedPlanner(**settings, mla=False, device=scene.q.device)
+    return BoundedPlanner(**settings, device=scene.q.device)
 
 
 @pytest.mark.parametrize(("length", "mebibytes"), [(2**17, 17), (2**20, 19), (6 * 2**20, 107)])
@@ -49,13 +49,6 @@ def test_the_buffer_stays_small_before_the_caches_size_is_known(hopper):
     made = BoundedPlanner(**SERVED, **shape, max_seq_len=6 * 2**20, cache_tokens=None)
     assert unwrap(made._plan).buffer.nbytes <= 117 * 2**20
     assert not made.lost_hopper
-
-
-@pytest.mark.parametrize("mla", [False, True])
-def test_one_wide_kv_head_is_planned_for_the_kernel_that_will_run(hopper, mla):
-    shape = Model((8, 1), 512).planning()
-    made = BoundedPlanner(**SERVED | {"mla": mla}, **shape, max_seq_len=64, cache_tokens=None)
-    assert unwrap(made._plan).spec.config.hopper == mla
 
 
 @settings(max_examples=30)

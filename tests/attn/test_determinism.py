@@ -22,6 +22,7 @@ MODELS = {
     "everything": replace(BASE, window=400, softcap=20.0, sinks=True, fp8=torch.float8_e4m3fn),
     "float32": replace(BASE, heads=(3, 1), dim=40, dtype=torch.float32),
     "wide": replace(BASE, heads=(2, 1), dim=256),
+    "wider": replace(BASE, heads=(8, 2), dim=512),
     "mla": replace(BASE, heads=(16, 1), dim=576, rope=64),
 }
 pytestmark = pytest.mark.usefixtures("small_gpu")

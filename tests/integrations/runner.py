@@ -52,7 +52,6 @@ class Runner:
         } | limits
         self.planner = StepPlanner(
             [self.layer],
-            mla=False,
             block_size=BLOCK_SIZE,
             deterministic=model.deterministic,
             device=device,

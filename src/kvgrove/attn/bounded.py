@@ -29,13 +29,10 @@ class BoundedPlanner(Planner):
         max_seq_len: the longest row to make room for.
         cache_tokens: what all the cache's blocks hold. If unknown, it is taken for `LEAST_ROOM`.
         graph_tokens: the most queries in a captured graph, whose plans must be made in place.
-        mla: whether the layers are MLA's, which their shape alone does not tell.
     """
 
-    def __init__(
-        self, *, cache_tokens: int | None, graph_tokens: int, mla: bool, **settings: Any
-    ) -> None:
-        self._cache_tokens, self._graph_tokens, self._mla = cache_tokens, graph_tokens, mla
+    def __init__(self, *, cache_tokens: int | None, graph_tokens: int, **settings: Any) -> None:
+        self._cache_tokens, self._graph_tokens = cache_tokens, graph_tokens
         super().__init__(**settings)
 
     def _allocate(
@@ -46,8 +43,6 @@ class BoundedPlanner(Planner):
         gpu: Gpu | None,
         device: torch.device,
     ) -> None:
-        if gpu and heads.latent and not self._mla:
-            gpu = gpu._replace(hopper=False)
         config = tile_configs(heads, options, gpu)[0]
         self.room = capacity.rows * capacity.row_tokens
         if options.window == NO_WINDOW:

@@ -26,7 +26,10 @@ from kvgrove.workloads.batches import Batch
 from kvgrove.workloads.random_batches import random_batches
 
 _CACHE_BYTES = 2**28  # the choice of a plan matters most for small batches
-_LATENT_HEADS = (16, 128)
+_WIDE_HEADS = (  # MLA's and Gemma 4's, in a small model and a large one
+    (HeadShape(16, 1, 576, 64), HeadShape(8, 2, 512, 64)),
+    (HeadShape(128, 1, 576, 64), HeadShape(32, 4, 512, 64)),
+)
 
 
 class Timing(NamedTuple):
@@ -49,12 +52,13 @@ class Timing(NamedTuple):
 
 
 def batches_to_fit(count: int, seed: int) -> Iterator[tuple[Batch, HeadShape]]:
-    """A third have prefills. Those with blocks of 64 also run with MLA's heads."""
+    """A third have prefills. Those with blocks of 64 also run with wide heads, MLA's or not."""
     for mixed, share in ((False, count - count // 3), (True, count // 3)):
         for index, (batch, heads) in enumerate(random_batches(share, seed, _CACHE_BYTES, mixed)):
             yield batch, heads
             if heads.block_size == 64 and not mixed:
-                yield batch, HeadShape(_LATENT_HEADS[index // 4 % 2], 1, 576, 64)
+                for wide in _WIDE_HEADS[index // 4 % 2]:
+                    yield batch, wide
 
 
 def time_candidates(batch: Batch, workload: Workload, gpu: Gpu, seed: int) -> list[Timing]:

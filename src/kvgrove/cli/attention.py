@@ -131,7 +131,8 @@ def bench_attention(
         shape, common = "random batches" + " with prefills" * mixed, {}
     else:
         kv_heads = 1 if mla else kv_heads or 8
-        head_dim = 576 if mla else check_int("--head-dim", head_dim or 128, 1, 256)
+        widest = 512 if kv_heads > 1 else 256  # one wider head would be taken for MLA's
+        head_dim = 576 if mla else check_int("--head-dim", head_dim or 128, 1, widest)
         usual_heads, usual_block = (64, 32) if reference else (32, 16)
         heads = HeadShape(q_heads or usual_heads, kv_heads, head_dim, block_size or usual_block)
         if xqa:

@@ -32,6 +32,7 @@ SMALL_HOPPER = gpus.Gpu(6, 228 * 1024, 90, hopper=True)  # whose CTAs get many i
 USUAL = {
     "llama": Model((32, 8), 128, dtype=BF16),
     "mla": Model((128, 1), 576, 64, rope=64),
+    "gemma-4": Model((16, 2), 512, 64, dtype=BF16),
 }
 MODELS = USUAL | {
     "fp8": Model((8, 2), 128, 32, fp8=E4M3),
@@ -42,6 +43,8 @@ MODELS = USUAL | {
     "narrow-values": Model((3, 1), 192, dtype=BF16, v_dim=128, fp8=E5M2),
     "wide-values": Model(dim=40, v_dim=200),
     "mla-odd": Model((20, 1), 320, dtype=BF16, rope=32, fp8=E4M3, window=200, sinks=True),
+    "one-wide-head": Model((70, 1), 320, 16, BF16, v_dim=400, fp8=E4M3, window=200, softcap=9.0),
+    "wide-keys": Model((6, 2), 512, 8, v_dim=128, sinks=True, deterministic=True),
     "wide-deterministic": Model((4, 2), 256, dtype=BF16, fp8=E4M3, deterministic=True),
     "deterministic": Model(fp8=E4M3, softcap=30.0, sinks=True, window=900, deterministic=True),
 }
@@ -73,7 +76,8 @@ def variant_for(model):
     widths = (model.dim - (model.rope or 0), model.rope or model.v_dim or model.dim)
     sinks = model.dtype if model.sinks else None
     stored = model.fp8 or model.dtype
-    return compile.Variant(spec, model.dtype, stored, widths, bool(model.softcap), sinks)
+    mla, capped = bool(model.rope), bool(model.softcap)
+    return compile.Variant(spec, model.dtype, stored, mla, widths, capped, sinks)
 
 
 @every_model
@@ -83,7 +87,9 @@ def test_it_compiles_and_fits_with_its_products_asynchronous(model):
     (attending,) = (part for part in report.split("Compiling entry") if "attend_items" in part)
     assert "Used 168 registers" in attending  # which its warpgroups then trade
     assert not re.search("warning|Performance Loss", report), report
-    assert compile.constants(variant)["STAGES"] >= 2
+    constants = compile.constants(variant)
+    # A lone stage still overlaps loads with products, if one's K is free while its V is in use.
+    assert constants["STAGES"] >= (1 if constants["WIDE"] and not variant.mla else 2)
     if model in USUAL.values():
         assert " 0 bytes spill stores" in attending
 
@@ -161,13 +167,12 @@ def test_layers_that_it_cannot_take_follow_its_plans_in_slices(
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 @pytest.mark.parametrize("kv_heads", [1, 2])
-def test_heads_of_512_are_left_to_other_kernels(device, kv_heads, dtype):
-    """A plan cannot tell one wide KV head from MLA's."""
+def test_heads_of_512_are_planned_for_it_whichever_kernel_runs(device, kv_heads, dtype):
     scene = make_scene(
         *samples(64, [3, 20]), [2, 1], device, Model((4, kv_heads), 512, dtype=dtype)
     )
     plan = scene.plan()
-    assert unwrap(plan).spec.config.hopper == (kv_heads == 1)
+    assert unwrap(plan).spec.config.hopper
     scene.check(plan)
 
 
@@ -192,7 +197,7 @@ def test_random_batches(gpu, model, data, seed, way):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "mla", "seven-a-group", "gemma", "deterministic"])
+@pytest.mark.parametrize("name", [*USUAL, "seven-a-group", "gemma", "deterministic"])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_poisoned_row_changes_no_bit_of_the_others_even_in_place(gpu, name, poison):
     model = replace(MODELS[name], fp8=None)
@@ -213,11 +218,11 @@ def test_a_poisoned_row_changes_no_bit_of_the_others_even_in_place(gpu, name, po
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "fp8", "mla", "gemma", "deterministic"])
+@pytest.mark.parametrize("name", [*USUAL, "fp8", "gemma", "one-wide-head", "deterministic"])
 @pytest.mark.parametrize("cache", ["k", "v"])
 def test_a_nan_in_a_prompt_changes_no_bit_of_the_queries_before_it(gpu, name, cache):
     model = MODELS[name]
-    scene = make_scene([range(80)], [1200], [300], gpu, model)
+    scene = make_scene([range(1280 // model.block_size)], [1200], [300], gpu, model)
     plan = scene.plan()
     expected, expected_lse = scene.check(plan)
     getattr(scene, cache)[divmod(1105, model.block_size)] = torch.nan
@@ -228,7 +233,7 @@ def test_a_nan_in_a_prompt_changes_no_bit_of_the_queries_before_it(gpu, name, ca
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "fp8", "gemma", "mla"])
+@pytest.mark.parametrize("name", [*USUAL, "fp8", "gemma"])
 @pytest.mark.parametrize("slope", [-0.1, 0.01, 0.1])
 def test_logits_that_climb_or_fall_along_the_row(gpu, name, slope):
     """The running maximum lags behind small rises, and must still follow large ones."""
@@ -242,7 +247,9 @@ def test_logits_that_climb_or_fall_along_the_row(gpu, name, slope):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["narrow-values", "mla-odd", "wide-deterministic"])
+@pytest.mark.parametrize(
+    "name", ["narrow-values", "mla-odd", "one-wide-head", "wide-deterministic"]
+)
 def test_bfloat16_queries_keep_their_range_beside_an_fp8_cache(gpu, name):
     scene = make_scene(*samples(256, [9, 70, 3]), 2, gpu, MODELS[name])
     scene.q[0] *= 2**-20

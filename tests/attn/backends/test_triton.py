@@ -37,8 +37,13 @@ def largest_shapes():
 
 def heads_of_512():
     """A Planner takes the wide tile config. With one KV head, its plan is one for MLA."""
-    for heads, dtype in (((16, 2), torch.half), ((16, 2), torch.float), ((8, 1), torch.half)):
-        scene = make_scene(*samples(64, [3]), 1, "cpu", Model(heads, 512, dtype=dtype))
+    for model in (
+        Model((16, 2), 512),
+        Model((16, 2), 512, dtype=torch.float32),
+        Model((16, 2), 512, dtype=torch.float32, deterministic=True),
+        Model((8, 1), 512),
+    ):
+        scene = make_scene(*samples(64, [3]), 1, "cpu", model)
         scene.run(scene.planner().plan(*scene.indices()))
 
 
@@ -128,7 +133,7 @@ def test_the_largest_heads_fit_in_shared_memory(capability):
 @pytest.mark.parametrize("gpu", [*GPUS.values(), GPUS[90]._replace(hopper=True)], ids=str)
 def test_heads_of_512_fit_in_shared_memory(gpu):
     launches = launches_of(heads_of_512, gpu)[::2]
-    assert [launch.name for launch in launches] == ["attend_items"] * 3
+    assert [launch.name for launch in launches] == ["attend_items"] * 4
     if gpu == GPUS[80]:
         launches[0].compile()
     assert fit(launches, gpu)

@@ -30,9 +30,14 @@ class HeadShape(NamedTuple):
         return self.q_heads // self.kv_heads
 
     @property
+    def wide(self) -> bool:
+        """Whether its sums take so many registers that it needs tiles of its own."""
+        return self.head_dim > MAX_USUAL_DIM
+
+    @property
     def latent(self) -> bool:
         """Whether it is planned as MLA's, whose keys are its values: one KV head, and wide."""
-        return self.kv_heads == 1 and self.head_dim > MAX_USUAL_DIM
+        return self.kv_heads == 1 and self.wide
 
     @property
     def padded_dim(self) -> int:

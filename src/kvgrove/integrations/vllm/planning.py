@@ -46,6 +46,7 @@ class StepPlanner:
         drafting: whether there are draft tokens. The host then knows only bounds on the lengths,
             and a drafter may run past a row's end, which costs no more than its drafts.
         causal: what batches are expected to be. Room for the other kind is made when one comes.
+        mla: whether the keys are the values too.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class StepPlanner:
         device: torch.device,
         drafting: bool = False,
         causal: bool = True,
+        mla: bool = False,
         **options: Any,
     ) -> None:
         self._drafting, self._block_size = drafting, options["block_size"]
@@ -71,7 +73,7 @@ class StepPlanner:
                 self._longest_spans[shape] = min(longest, self._longest_spans.get(shape, longest))
             if getattr(layer, "attention_chunk_size", None):
                 self.can_replan = False  # its rows are copies, which no drafter advances
-        parts = 1 if options["mla"] else 2
+        parts = 1 if mla else 2
         self.counters = {
             shape: ReadCounter(count * parts * shape.num_kv_heads * shape.head_dim, device)
             for shape, count in counts.items()

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from kvgrove.attn.backends.base import AttentionArgs, Launch
 from kvgrove.attn.backends.hopper.tensor_maps import byte_strides, is_aligned
-from kvgrove.attn.plan.limits import MAX_USUAL_DIM
 from kvgrove.attn.plan.plan import PlanData
 from kvgrove.attn.plan.spec import HOPPER_ITERATION_TOKENS, HeadShape, PlanOptions, TileConfig
 from kvgrove.runtime.backend import uses_triton
@@ -13,12 +12,11 @@ from kvgrove.runtime.gpu import Gpu
 
 
 def tile_configs(heads: HeadShape, options: PlanOptions, gpu: Gpu | None) -> tuple[TileConfig, ...]:
-    aligned = heads.head_dim % 8 == heads.block_size % 8 == 0
-    if not (gpu and gpu.hopper and aligned and (heads.latent or heads.head_dim <= MAX_USUAL_DIM)):
+    if not (gpu and gpu.hopper and heads.head_dim % 8 == heads.block_size % 8 == 0):
         return ()
     # Shorter KV tiles share more, but which of them make an iteration depends on the batch.
     block_n = HOPPER_ITERATION_TOKENS // (1 if options.deterministic else 2)
-    return (TileConfig(64 if heads.latent else 128, block_n, hopper=True),)
+    return (TileConfig(64 if heads.wide else 128, block_n, hopper=True),)
 
 
 def supports(args: AttentionArgs, plan: PlanData) -> bool:
@@ -26,7 +24,7 @@ def supports(args: AttentionArgs, plan: PlanData) -> bool:
     (heads, _, config), q = plan.spec, args.q
     if not (config.hopper and q.is_cuda and q.itemsize == 2 and uses_triton(q.device)):
         return False
-    if len(caches := args.caches) < 2 or heads.latent != args.mla:
+    if len(caches := args.caches) < 2 or (args.mla and not heads.wide):
         return False
     return all(
         cache.numel() and cache.shape[3] % 8 == 0 and is_aligned(cache) and all(byte_strides(cache))

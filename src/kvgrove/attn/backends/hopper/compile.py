@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from kvgrove.attn.plan import tables
-from kvgrove.attn.plan.limits import MAX_LATENT_DIM
+from kvgrove.attn.plan.limits import MAX_HEAD_DIM
 from kvgrove.attn.plan.spec import NO_WINDOW, PlanSpec
 from kvgrove.cache.kernels.rows import FP8_NAMES
 from kvgrove.runtime import driver, nvrtc
@@ -32,6 +32,7 @@ class Variant(NamedTuple):
     spec: PlanSpec
     dtype: torch.dtype
     stored: torch.dtype
+    mla: bool
     widths: tuple[int, int]  # of K and V, or of MLA's latent and rotary parts
     capped: bool
     sinks: torch.dtype | None
@@ -44,11 +45,12 @@ class Kernels(NamedTuple):
 
 
 def constants(variant: Variant) -> dict[str, int]:
-    (heads, options, config), dtype, stored, (first, second), capped, sinks = variant
-    latent = heads.latent
-    chunks = [-(-width // _CHUNK) for width in (MAX_LATENT_DIM if latent else first, second)]
-    query_chunks = sum(chunks) if latent else 2 * chunks[0]
-    others = query_chunks * _CHUNK_BYTES + (10240 if latent else 0) + 640  # an exchange; barriers
+    (heads, options, config), dtype, stored, latent, (first, second), capped, sinks = variant
+    chunks = [-(-width // _CHUNK) for width in (first, second)]
+    if heads.wide:  # whose values are padded, for each warpgroup to take a half
+        chunks[0 if latent else 1] = MAX_HEAD_DIM // _CHUNK
+    query_chunks = config.block_m // _CHUNK * (sum(chunks) if latent else chunks[0])
+    others = query_chunks * _CHUNK_BYTES + 10240 * heads.wide + 640  # an exchange; barriers
     stage_bytes = sum(chunks) * _CHUNK_BYTES
     most_stages = _RING_BYTES // (stage_bytes * stored.itemsize // 2)
     stages = min((_SHARED_BYTES - others) // stage_bytes, max(most_stages, 2), 8)
@@ -61,6 +63,7 @@ def constants(variant: Variant) -> dict[str, int]:
         "V_DIM": v_dim,
         "PE_DIM": second if latent else 0,
         "LATENT": latent,
+        "WIDE": heads.wide,
         "BFLOAT16": dtype == torch.bfloat16,
         "FP8": stored != dtype,
         "CAPPED": capped,

@@ -36,7 +36,8 @@ class HopperLaunch(KernelLaunch):
         q, caches, tokens = args.q, args.caches, args.q.shape[0]
         widths = (caches[0].shape[3], caches[1].shape[3])
         sinks = None if args.sinks is None else args.sinks.dtype
-        variant = Variant(plan.spec, q.dtype, args.k.dtype, widths, bool(args.softcap), sinks)
+        dtypes, capped = (q.dtype, args.k.dtype), bool(args.softcap)
+        variant = Variant(plan.spec, *dtypes, args.mla, widths, capped, sinks)
         attend, merge_short, merge_long = load(variant, self.device)
         merge = merge_long if plan.merge_depth(tokens) > _LONG_MERGE else merge_short
         warps = min(layout.merges, tokens) * heads.q_heads * -(-args.v_dim // MERGE_COLUMNS)

@@ -29,8 +29,9 @@ def write_kv_tiles(
     That kernel lets them start only once all earlier ones have ended. One CTA waits for it before
     ending, since the next kernel waits only for this one.
     """
-    griddep_wait(C.overlap and C.deterministic)
-    if C.overlap:
+    if C.deterministic:
+        griddep_wait(C.overlap)
+    elif C.overlap:
         gdc_launch_dependents()
     _write_row(batch_ptr, (rows_ptr, room), plan_ptr + kv_tiles_at, C)
     if tl.program_id(0) + tl.program_id(1) == 0:

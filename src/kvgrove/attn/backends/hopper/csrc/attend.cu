@@ -28,7 +28,7 @@
 #include "merge.cuh"
 
 // The first warpgroup gives the consumers registers: more if they have much to hold.
-constexpr bool CONSUMERS_ARE_SHORT = DETERMINISTIC || (!LATENT && ACC_CHUNKS > (FP8 ? 2 : 1));
+constexpr bool CONSUMERS_ARE_SHORT = DETERMINISTIC || (!WIDE && ACC_CHUNKS > (FP8 ? 2 : 1));
 constexpr int PRODUCER_REGISTERS = CONSUMERS_ARE_SHORT ? 40 : 56;
 constexpr int CONSUMER_REGISTERS = (3 * REGISTERS - PRODUCER_REGISTERS) / 2 / 8 * 8;
 
@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     else run_loader(a);
   } else {
     warpgroup_reg_alloc<CONSUMER_REGISTERS>();
-    if (LATENT && warp >= 8) run_consumer<!LATENT>(a, 1);
+    if (WIDE && warp >= 8) run_consumer<!WIDE>(a, 1);
     else run_consumer<true>(a, warp / 4 - 1);
   }
   griddep_wait();  // even if idle, since the next kernel waits only for this one

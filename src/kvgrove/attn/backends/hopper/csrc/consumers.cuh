@@ -35,12 +35,12 @@ __forceinline__ bool consume(const Arguments& a, const WorkItem& item, int warpg
   Softmax& state = loop.state;
   if constexpr (DETERMINISTIC) loop.fold({true, true}), loop.folded.move_to(state);
   else state.stats = state.stats.reduced();
-  if constexpr (LATENT && !DETERMINISTIC) exchange_row_stats<COMPUTES_P>(state.stats);
+  if constexpr (WIDE && !DETERMINISTIC) exchange_row_stats<COMPUTES_P>(state.stats);
 
   bool nonfinite = false;
 #pragma unroll
   for (int row = 0; row < 2; ++row) nonfinite |= outputs[row] >= 0 && !state.is_finite(row);
-  if constexpr (LATENT) nonfinite = bar_sync_or(BAR_CONSUMERS, CONSUMER_THREADS, nonfinite);
+  if constexpr (WIDE) nonfinite = bar_sync_or(BAR_CONSUMERS, CONSUMER_THREADS, nonfinite);
   else nonfinite = __any_sync(FULL_MASK, nonfinite);
   if (item.is_retry ? item.was_nonfinite : !nonfinite) {
 #pragma unroll

@@ -1,5 +1,5 @@
-// For MLA, each thread of the warpgroup that computes the softmax sends its registers to the same
-// thread of the other warpgroup. The first barrier lets the receivers finish the last exchange.
+// For WIDE heads, each thread of the warpgroup that computes the softmax sends its registers to the
+// same thread of the other. The first barrier lets the receivers finish the last exchange.
 
 template <bool SENDS, class... Words>
 inline void exchange(Words&... words) {

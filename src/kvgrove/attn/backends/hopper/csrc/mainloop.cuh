@@ -1,10 +1,13 @@
 // A consumer warpgroup's mainloop: S = Q K^T, P = softmax(S), O += P V, for 64 rows of Q.
 //
-// MLA's O is too wide for one warpgroup. There both have the same rows and half of O's columns,
-// and only one COMPUTES_P.
+// A WIDE head's O is too much for one warpgroup. There both have the same rows and half of O's
+// columns, and only one COMPUTES_P.
 
 // Whether the registers have room for two S and two P, and the ring for the stages of both.
 constexpr bool DOUBLE_BUFFERED = Q_IN_REGS && STAGES >= 4 && !DETERMINISTIC;
+// Whether V's unused tokens are zeroed just before P V, while the next Q K^T runs. MLA's V is its K
+// too, and deterministic mode has no registers to spare.
+constexpr bool ZEROES_LATE = !LATENT && !DETERMINISTIC;
 
 // What is to be done in up to 32 iterations, with a bit for each.
 struct Lookahead {
@@ -13,6 +16,7 @@ struct Lookahead {
   u32 dense;        // seen whole by every query of the work item
   u32 paired;       // dense, in a run of pairs that is worth double buffering
   u32 scrubbed;     // may have a NaN in V that some query must not meet
+  u32 early;        // scrubbed before their Q K^T
   u32 new_segment;  // if deterministic
 
   Lookahead(const WorkItem& item, KeyRange common, const Iteration& own, int warpgroup) : own(own) {
@@ -26,11 +30,12 @@ struct Lookahead {
     pairs |= pairs << 2, pairs |= pairs << 4;
     paired = pairs * 3;
     scrubbed = item.is_retry ? ~dense : ballot(own.is_ragged());
+    early = ZEROES_LATE && !item.is_retry ? 0 : scrubbed;
     new_segment = DETERMINISTIC ? ballot(own.starts_segment()) : 0;
   }
 
-  // Those whose Q K^T can be issued with the P V before. MLA has too few stages for that.
-  u32 chained() const { return LATENT ? 0 : seen & ~paired & ~scrubbed & ~new_segment; }
+  // Those whose Q K^T can be issued with the P V before. WIDE heads have too few stages for that.
+  u32 chained() const { return WIDE ? 0 : seen & ~paired & ~early & ~new_segment; }
 };
 
 inline int trailing_ones(u32 bits) { return __clz(__brev(~bits)); }
@@ -47,13 +52,16 @@ struct Mainloop {
   Folded folded;
 
   static constexpr int FIRST_COLUMN = COMPUTES_P ? 0 : ACC_CHUNKS * CHUNK;
-  static constexpr int FIRST_V_CHUNK = LATENT ? FIRST_COLUMN / CHUNK : FIRST_CHUNKS;
+  static constexpr int FIRST_V_CHUNK = V_CHUNKS_AT + FIRST_COLUMN / CHUNK;
 
   // Runs the first so many iterations of `ahead`.
   __forceinline__ void run(int count, const Lookahead& ahead) {
     for (int i = 0, length; i < count; i += length) {
-      bool seen = ahead.seen >> i & 1, scrubbed = ahead.scrubbed >> i & 1;
-      if (scrubbed && (seen || item.is_retry)) scrub(ahead.own.from_lane(i));
+      bool seen = ahead.seen >> i & 1, scrubbed = ahead.early >> i & 1;
+      if (scrubbed && (seen || item.is_retry)) {
+        stage.wait_full(K), stage.wait_full(V);
+        scrub(stage, ahead.own.from_lane(i), item.is_retry);
+      }
       if (!seen) {
         stage.wait_full(K), stage.wait_full(V);
         stage.release(K, scrubbed), stage.release(V, scrubbed);
@@ -73,43 +81,44 @@ struct Mainloop {
   __forceinline__ void run_chain(int i, int stop, const Lookahead& ahead) {
     Acc scores;
     Probs probs;
-    bool scrubbed = ahead.scrubbed >> i & 1;  // which only the first can be
-    auto find_mask = [&](bool scrubbed) {
+    auto scrubbed = [&](int i) { return ahead.scrubbed >> i & 1; };
+    auto wait_for_v = [&](Stage stage, int i) {
+      stage.wait_full(V);
+      if (ZEROES_LATE && scrubbed(i) && !item.is_retry) scrub(stage, ahead.own.from_lane(i), false);
+    };
+    auto find_mask = [&] {
       return ahead.dense >> i & 1
                  ? TileMask()
-                 : TileMask(keys, first_m(warpgroup), ahead.own.from_lane(i), scrubbed);
+                 : TileMask(keys, first_m(warpgroup), ahead.own.from_lane(i), scrubbed(i));
     };
 
-    TileMask mask = find_mask(scrubbed);
+    TileMask mask = find_mask();
     if (ahead.new_segment >> i & 1) fold(mask.sees_any);
     stage.wait_full(K);
     if constexpr (LATENT) stage.wait_full(V);
-    if constexpr (COMPUTES_P) {
-      issue_qk(scores, stage);
-      finish(scores);
-      if constexpr (!LATENT) stage.release(K, scrubbed);
-      state.update(probs, logits(scores, mask), true);
-    }
-    if constexpr (LATENT) exchange_probs<COMPUTES_P>(probs, state);
+    if constexpr (COMPUTES_P) issue_qk(scores, stage), finish(scores);
+    if constexpr (!LATENT) stage.release(K, scrubbed(i));
+    if constexpr (COMPUTES_P) state.update(probs, logits(scores, mask), true);
+    if constexpr (WIDE) exchange_probs<COMPUTES_P>(probs, state);
 
-    while (!LATENT && ++i < stop) {
+    while (!WIDE && ++i < stop) {
       Stage before = stage;
       stage.advance();
       stage.wait_full(K);
       issue_qk(scores, stage);
-      before.wait_full(V);
+      wait_for_v(before, i - 1);
       issue_pv(probs, before);
-      TileMask mask = find_mask(false);
+      TileMask mask = find_mask();
       finish(scores);
-      stage.release(K), before.release(V, scrubbed), scrubbed = false;
+      stage.release(K), before.release(V, scrubbed(i - 1));
       state.update(probs, logits(scores, mask), false);
     }
 
-    if constexpr (!LATENT) stage.wait_full(V);
+    if constexpr (!LATENT) wait_for_v(stage, stop - 1);
     issue_pv(probs, stage);
     finish();
-    if constexpr (LATENT) stage.release(K, scrubbed);
-    stage.release(V, scrubbed);
+    if constexpr (LATENT) stage.release(K, scrubbed(stop - 1));
+    stage.release(V, scrubbed(stop - 1));
   }
 
   // Dense iterations. Each one's softmax overlaps the next one's Q K^T and the last one's P V.
@@ -199,19 +208,18 @@ struct Mainloop {
   // Ends a segment for these rows.
   __forceinline__ void fold(const bool (&rows)[2]) {
     RowStats ended = state.stats.reduced();
-    if constexpr (LATENT) exchange_row_stats<COMPUTES_P>(ended);
+    if constexpr (WIDE) exchange_row_stats<COMPUTES_P>(ended);
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       if (rows[row] && keys[row].stop > 0) folded.take(state, ended, row);
     __syncwarp();
   }
 
-  __forceinline__ void scrub(const Iteration& iteration) const {
-    stage.wait_full(K), stage.wait_full(V);
-    if (item.is_retry) move_nonfinite_to_k(stage);
+  __forceinline__ void scrub(Stage stage, const Iteration& iteration, bool is_retry) const {
+    if (is_retry) move_nonfinite_to_k(stage);
     else zero_unused_v(iteration, stage.chunk(FIRST_V_CHUNK));
     fence_proxy_async();
-    if (LATENT || item.is_retry) bar_sync(BAR_CONSUMERS, CONSUMER_THREADS);
+    if (LATENT || is_retry) bar_sync(BAR_CONSUMERS, CONSUMER_THREADS);
     else bar_sync(BAR_WARPGROUP + warpgroup, WARPGROUP_THREADS);
   }
 };

@@ -8,7 +8,9 @@ constexpr int ITERATION_TILES = CHUNK / BLOCK_N;  // the KV tiles in one iterati
 // A stage holds one iteration's tokens: the chunks of the first cache, then those of the second.
 constexpr int STAGE_CHUNKS = FIRST_CHUNKS + SECOND_CHUNKS;
 constexpr int QK_CHUNKS = LATENT ? STAGE_CHUNKS : FIRST_CHUNKS;
-constexpr int ACC_CHUNKS = LATENT ? FIRST_CHUNKS / 2 : SECOND_CHUNKS;  // of one warpgroup
+constexpr int V_CHUNKS_AT = LATENT ? 0 : FIRST_CHUNKS;
+constexpr int V_CHUNKS = LATENT ? FIRST_CHUNKS : SECOND_CHUNKS;
+constexpr int ACC_CHUNKS = WIDE ? V_CHUNKS / 2 : V_CHUNKS;  // of one warpgroup
 
 constexpr int K = 0, V = 1;  // the caches: for MLA, the latent and the rotary part
 
@@ -16,7 +18,7 @@ constexpr int K = 0, V = 1;  // the caches: for MLA, the latent and the rotary p
 constexpr bool MMA_BFLOAT16 = BFLOAT16 && !FP8;
 
 // The first row of Q that a consumer warpgroup has.
-inline int first_m(int warpgroup) { return LATENT ? 0 : warpgroup * CHUNK; }
+inline int first_m(int warpgroup) { return WIDE ? 0 : warpgroup * CHUNK; }
 
 // Named barriers. The last has an id for each consumer warpgroup.
 constexpr int BAR_CTA = 0, BAR_CONSUMERS = 1, BAR_Q_FIRST = 2, BAR_WARPGROUP = 3;
@@ -25,7 +27,7 @@ namespace smem {
 
 constexpr int Q_AT = STAGES * STAGE_CHUNKS * CHUNK_BYTES;
 constexpr int EXCHANGE_AT = Q_AT + BLOCK_M / CHUNK * QK_CHUNKS * CHUNK_BYTES;
-constexpr int BARRIERS_AT = EXCHANGE_AT + (LATENT ? 5 * 16 * WARPGROUP_THREADS : 0);
+constexpr int BARRIERS_AT = EXCHANGE_AT + (WIDE ? 5 * 16 * WARPGROUP_THREADS : 0);
 static_assert(BARRIERS_AT + 64 * STAGES + 16 <= SHARED_BYTES);
 
 extern __shared__ __align__(1024) char bytes[];

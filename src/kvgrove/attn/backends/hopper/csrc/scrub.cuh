@@ -23,8 +23,8 @@ inline void move_nonfinite_to_k(Stage stage) {
   int thread = threadIdx.x % CONSUMER_THREADS, token = thread / 4;
   bool found = false;
 #pragma unroll 4
-  for (int vec = thread % 4; vec < 8 * (LATENT ? FIRST_CHUNKS : SECOND_CHUNKS); vec += 4) {
-    u32 at = stage.chunk(LATENT ? 0 : FIRST_CHUNKS) + swizzle(token, vec);
+  for (int vec = thread % 4; vec < 8 * V_CHUNKS; vec += 4) {
+    u32 at = stage.chunk(V_CHUNKS_AT) + swizzle(token, vec);
     auto [x, y, z, w] = ld_shared_v4(at);
     if ((carries(x) | carries(y) | carries(z) | carries(w)) & 0x80008000)
       st_shared_v4(at, {}), found = true;

@@ -83,7 +83,7 @@ struct Softmax {
   void accept() { stats.sum[0] += pending[0], stats.sum[1] += pending[1]; }
 
   __forceinline__ void rescale_acc() {
-    if (LATENT && !__any_sync(FULL_MASK, rescale[0] != 1 || rescale[1] != 1)) return;
+    if (WIDE && !__any_sync(FULL_MASK, rescale[0] != 1 || rescale[1] != 1)) return;
 #pragma unroll
     for (int i = 0; i < 32 * ACC_CHUNKS; ++i) acc[i / 32].values[i % 32] *= rescale[i / 2 % 2];
   }

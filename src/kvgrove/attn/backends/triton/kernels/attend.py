@@ -188,6 +188,8 @@ def _attend(
     all_until = tl.min(tl.where(valid, key_stop, 2**30), 0) - C.block_n
     # float16 holds FP8 exactly, and is quicker to reach than bfloat16.
     V_DTYPE: tl.constexpr = tl.float16 if C.fp8 is not None and q.dtype == tl.bfloat16 else q.dtype
+    # Where shared memory has no room for both, K is used up before V is loaded.
+    K_FIRST: tl.constexpr = C.block_n * padded_dim(C.k_dim) * q.dtype.itemsize > 2**16
 
     row_max, row_sum, acc = empty_state(C.block_m, padded_dim(C.v_dim))
     folded = (row_max, row_sum, acc)  # the segments that have ended
@@ -204,11 +206,14 @@ def _attend(
                 live &= block.to(tl.uint32).broadcast_to(C.block_n) < blocks.to(tl.uint32)
             tile = (block, position, kv_head, live)
             k = load_cache(k_ptr, tile, q.dtype, tl.constexpr(C.k_strides), C.k_dim, C)
+            if K_FIRST:
+                scores = dot(q, k.T, None)
             if v_ptr is None:
                 v = k
             else:
                 v = load_cache(v_ptr, tile, V_DTYPE, tl.constexpr(C.v_strides), C.v_dim, C)
-            scores = dot(q, k.T, None)  # [block_m, block_n]
+            if not K_FIRST:
+                scores = dot(q, k.T, None)  # [block_m, block_n]
             if q_pe_ptr is not None:
                 k_pe = load_cache(k_pe_ptr, tile, q.dtype, tl.constexpr(C.pe_strides), C.pe_dim, C)
                 # Triton gives every warpgroup all of a dot that feeds another. This sum, and the
