@@ -42,23 +42,28 @@ print(*sorted(name for name in sys.modules if name.startswith("kvgrove")))
 
 
 @pytest.mark.parametrize(
-    ("large", "block_size", "shared"), [(True, None, 224), (True, 64, 192), (False, None, 128)]
+    ("large", "block_size", "shared"), [(True, None, 96), (True, 64, 64), (False, None, 0)]
 )
 def test_a_large_models_samples_share_blocks_of_32_unless_another_size_is_asked_for(
     large, block_size, shared, tmp_path, monkeypatch
 ):
-    """On a CPU, vLLM's own blocks have 128 tokens."""
+    """On a CPU, vLLM's own blocks have 128 tokens, which this prompt does not fill."""
     if large:
         monkeypatch.setattr(support, "_LARGE_HIDDEN_SIZE", 1)
     with engine(save_model("plain", tmp_path), block_size=block_size) as llm:
-        generate(llm, [list(range(10, 240))], 2, n=2, temperature=1)
+        generate(llm, [list(range(10, 110))], 2, n=2, temperature=1)
         assert max(note["tokens_saved"] for note in notes(llm)) == shared
 
 
 @pytest.mark.parametrize("backend", [KVGROVE, MLA])
-@pytest.mark.parametrize(("hidden_size", "sizes"), [(1536, [16, 64]), (4096, [16, 32])])
-def test_a_default_block_size_is_only_ever_lowered(backend, hidden_size, sizes, monkeypatch):
-    config = SimpleNamespace(model_config=SimpleNamespace(get_hidden_size=lambda: hidden_size))
+@pytest.mark.parametrize(
+    ("width", "stages", "sizes"), [(1536, 1, [16, 64]), (4096, 1, [16, 32]), (4096, 2, [16, 64])]
+)
+def test_a_default_block_size_is_only_ever_lowered(backend, width, stages, sizes, monkeypatch):
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(get_hidden_size=lambda: width),
+        parallel_config=SimpleNamespace(pipeline_parallel_size=stages),
+    )
     monkeypatch.setattr(support, "get_current_vllm_config_or_none", lambda: config)
     preferred = backend.get_class().get_preferred_block_size
     assert [preferred(default) for default in (16, 64)] == sizes

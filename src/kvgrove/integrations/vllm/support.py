@@ -43,11 +43,12 @@ class CommonBackend(AttentionBackend):
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        """It follows from the model alone, so that instances which exchange blocks agree."""
-        model = getattr(get_current_vllm_config_or_none(), "model_config", None)
-        if model and model.get_hidden_size() >= _LARGE_HIDDEN_SIZE:
-            return min(default_block_size, _SMALL_BLOCK_SIZE)
-        return default_block_size
+        """A pipeline's stages must agree, and one with another backend too keeps the default."""
+        config = get_current_vllm_config_or_none()
+        if config is None or config.parallel_config.pipeline_parallel_size > 1:
+            return default_block_size
+        is_large = config.model_config.get_hidden_size() >= _LARGE_HIDDEN_SIZE
+        return min(default_block_size, _SMALL_BLOCK_SIZE) if is_large else default_block_size
 
     @classmethod
     def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
