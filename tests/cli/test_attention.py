@@ -199,6 +199,7 @@ def test_a_wrong_result_is_not_timed(kvgrove_command, monkeypatch, tmp_path):
         (["2_16", "--csv", "nowhere/out.csv"], "the folder nowhere does not exist"),
         (["2_16", "--device-plan", "--device", "cpu"], "--device-plan needs a GPU"),
         (["2_16", "--head-dim", 576, "--kv-heads", 1], "--head-dim must be between 1 and 256"),
+        (["2_16", "--head-dim", 520, "--kv-heads", 2], "--head-dim must be between 1 and 512"),
         (["2_16", "--q-heads", 7], "num_q_heads must be a multiple of num_kv_heads"),
         (["8_16000000", "--block-size", 65536, "--q-heads", 1024, "--kv-heads", 1024], "GiB"),
         (["--random", 2, "2_16"], "so it cannot take a tree"),

@@ -85,6 +85,7 @@ def bench_attention(
     --planner, "plain" is kvgrove without them. A random batch's name ends in its shape: 32/8x128
     b16 is 32 query heads, 8 KV heads of 128 channels, and blocks of 16.
     """
+    from kvgrove.attn.plan.limits import MAX_HEAD_DIM, MAX_USUAL_DIM
     from kvgrove.attn.plan.spec import HeadShape
     from kvgrove.bench.attention import measure
     from kvgrove.bench.peers.xqa import check_xqa
@@ -131,7 +132,7 @@ def bench_attention(
         shape, common = "random batches" + " with prefills" * mixed, {}
     else:
         kv_heads = 1 if mla else kv_heads or 8
-        widest = 512 if kv_heads > 1 else 256  # one wider head would be taken for MLA's
+        widest = MAX_HEAD_DIM if kv_heads > 1 else MAX_USUAL_DIM  # a lone wide head is MLA's
         head_dim = 576 if mla else check_int("--head-dim", head_dim or 128, 1, widest)
         usual_heads, usual_block = (64, 32) if reference else (32, 16)
         heads = HeadShape(q_heads or usual_heads, kv_heads, head_dim, block_size or usual_block)
